@@ -1,0 +1,51 @@
+"""capnb: image captioning, built to be read.
+
+The names below are imported on first use, so that `capnb --help` need not wait for PyTorch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from capnb.errors import CapnbError, CapnbWarning
+
+if TYPE_CHECKING:
+    from capnb.captioner import Captioner, load_captioner
+    from capnb.cell import Cell
+    from capnb.data.dataset import Dataset, Example
+    from capnb.data.load import load_dataset
+    from capnb.evaluation import evaluate
+    from capnb.metrics import score
+    from capnb.recipe import Recipe, load_recipe
+    from capnb.search import search_cell
+    from capnb.training import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "CapnbError", "CapnbWarning", "Captioner", "Cell", "Dataset", "Example", "Recipe", "evaluate",
+    "load_captioner", "load_dataset", "load_recipe", "score", "search_cell", "train",
+]  # fmt: skip
+
+_HOMES = {
+    "Captioner": "captioner",
+    "Cell": "cell",
+    "Dataset": "data.dataset",
+    "Example": "data.dataset",
+    "Recipe": "recipe",
+    "evaluate": "evaluation",
+    "load_captioner": "captioner",
+    "load_dataset": "data.load",
+    "load_recipe": "recipe",
+    "score": "metrics",
+    "search_cell": "search",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'capnb' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"capnb.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from capnb.cli import main
+
+sys.exit(main())

@@ -1,0 +1,105 @@
+"""The command line's grammar. It imports nothing heavy."""
+
+import argparse
+
+from capnb import __version__
+
+DATA_HELP = "scenes, flickr8k, a caption file or a folder"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="capnb", description="Caption images, and train and score captioners."
+    )
+    parser.add_argument("--version", action="version", version=f"capnb {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    caption = command("caption", "Caption files and folders.")
+    caption.add_argument("paths", nargs="+", metavar="PATH", help="a picture, or a folder of them")
+    caption.add_argument(
+        "--model", action="append", metavar="M",
+        help="a shipped model or a folder (default camel-flickr8k); repeat it for an ensemble",
+    )  # fmt: skip
+    caption.add_argument("--beam-size", type=int, metavar="K", help="default: the model's own")
+    caption.add_argument("--json", action="store_true", help="a line per image: image, caption")
+    _add_device(caption)
+
+    data = command("data", "Summarise a data set and its problems.")
+    data.add_argument("data", metavar="PATH", help=DATA_HELP)
+    data.add_argument(
+        "--json", action="store_true", help="a line per image: id, image, split, captions"
+    )
+    data.add_argument(
+        "--problems", action="store_true", help="list every problem, not three of each"
+    )
+    _add_reading(data)
+
+    score = command("score", "Score a results file. It needs no image files.")
+    score.add_argument("results", metavar="RESULTS", help="captions in COCO's results format")
+    score.add_argument("--references", dest="data", required=True, metavar="PATH", help=DATA_HELP)
+    score.add_argument("--json", action="store_true", help="one object; null where not computed")
+    score.add_argument("--spice", action="store_true", help="also SPICE, which needs Java 8 to 14")
+    score.add_argument(
+        "--no-meteor", action="store_true", help="skip METEOR, which is slow to start"
+    )
+    score.add_argument("--no-java", action="store_true", help="our own tokenizer, and no METEOR")
+    _add_reading(score)
+
+    _add_job(command("features", "Extract a data set's features."), out_is_optional=True)
+    _add_job(command("train", "Train a captioner. Run it again to resume."))
+    search = _add_job(command("search", "Search for a recurrent cell. Run it again to resume."))
+    search.add_argument(
+        "--sweep", action="append", default=[], metavar="KEY=A,B",
+        help="search once for each value; repeat it for every combination",
+    )  # fmt: skip
+    evaluate = _add_job(
+        command("evaluate", "Score the model in --out, and write its record there.")
+    )
+    evaluate.add_argument(
+        "--split", default="test", choices=("train", "val", "test"), help="default: test"
+    )
+    evaluate.add_argument(
+        "--model", action="append", metavar="M",
+        help="score this saved model instead; repeat it for an ensemble",
+    )  # fmt: skip
+    evaluate.add_argument("--no-meteor", action="store_true", help="skip METEOR")
+
+    recipes = command("recipes", "List the named recipes, or print one in full.")
+    recipes.add_argument("recipe", nargs="?", metavar="RECIPE", help="a name or a file")
+
+    notebooks = command("notebooks", "Write the book's chapters into a folder.")
+    notebooks.add_argument(
+        "folder", metavar="DIR", help="files that you changed are not overwritten"
+    )
+    return parser
+
+
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or mps (default: the best that is there)")
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("when the data's layout is not recognised")
+    group.add_argument("--images", metavar="DIR", help="the pictures' folder")
+    group.add_argument("--encoding", metavar="NAME", help="the caption files' encoding")
+    group.add_argument("--image-column", metavar="NAME", help="the column of file names")
+    group.add_argument("--caption-column", metavar="NAME", help="the column of captions")
+
+
+def _add_job(
+    parser: argparse.ArgumentParser, out_is_optional: bool = False
+) -> argparse.ArgumentParser:
+    parser.add_argument("recipe", metavar="RECIPE", help="a name from `capnb recipes`, or a file")
+    parser.add_argument("--data", required=True, metavar="PATH", help=DATA_HELP)
+    out_help = "a cache folder (default: CAPNB_CACHE)" if out_is_optional else "the run's folder"
+    parser.add_argument("--out", required=not out_is_optional, metavar="DIR", help=out_help)
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE",
+        help="change a setting, as in train.epochs=3; repeat it for more",
+    )  # fmt: skip
+    _add_device(parser)
+    _add_reading(parser)
+    return parser

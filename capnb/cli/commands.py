@@ -1,0 +1,184 @@
+"""One function for each command. Each imports what it needs, as only some need PyTorch."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import capnb
+from capnb.cli import complain
+from capnb.errors import CapnbError
+from capnb.files import shipped_folder, write_bytes
+from capnb.progress import is_main_process, note
+
+if TYPE_CHECKING:
+    from capnb import Dataset, Recipe
+
+
+def _dataset(options: Namespace, warn: bool = True) -> "Dataset":
+    choices = ("images", "encoding", "image_column", "caption_column")
+    return capnb.load_dataset(options.data, warn=warn, **{c: getattr(options, c) for c in choices})
+
+
+def _recipe(options: Namespace) -> "Recipe":
+    from capnb.recipe import parse_changes
+
+    return capnb.load_recipe(options.recipe, parse_changes(options.set))
+
+
+def _result(line: object) -> None:
+    if is_main_process():
+        print(line, flush=True)
+
+
+def caption(options: Namespace) -> int:
+    from capnb.data.images import find_images
+
+    paths, failed = list[Path](), False
+    for given in map(Path, options.paths):
+        found = find_images(given) if given.is_dir() else [given] if given.exists() else []
+        if not found:
+            complain(f"{given} {'holds no pictures' if given.exists() else 'does not exist'}.")
+        paths, failed = paths + found, failed or not found
+    if not paths:
+        return 1
+    from capnb.captioner import DEFAULT_MODEL
+    from capnb.features.extract import run_backbone
+
+    captioner = capnb.load_captioner(options.model or DEFAULT_MODEL, options.device)
+    for batch in run_backbone(captioner.backbone, paths):
+        readable = {
+            path: found for path, found in batch.items() if not isinstance(found, CapnbError)
+        }
+        for path in (path for path in batch if path not in readable):
+            complain(str(batch[path]))
+            failed = True
+        captions = captioner.caption_features(list(readable.values()), options.beam_size)
+        for path, text in zip(readable, captions, strict=True):
+            row = {"image": str(path), "caption": text}
+            _result(json.dumps(row) if options.json else f"{path}\t{text}")
+    return int(failed)
+
+
+def data(options: Namespace) -> None:
+    dataset = _dataset(options, warn=options.json)
+    if options.json:
+        for e in dataset.examples:
+            image = None if e.image is None else str(e.image)
+            print(
+                json.dumps({"id": e.id, "image": image, "split": e.split, "captions": e.captions})
+            )
+    else:
+        print(dataset.summary())
+    for kind, places in dataset.problems.items() if options.problems else ():
+        print(
+            *(f"{kind}\t{p}" for p in places), sep="\n", file=sys.stderr if options.json else None
+        )
+
+
+def score(options: Namespace) -> None:
+    from capnb.metrics.results import read_results, references_for
+
+    captions, dataset = read_results(Path(options.results)), _dataset(options, warn=False)
+    references = references_for(captions, dataset)
+    note(f"Scoring {len(captions):,} of the {len(dataset):,} images in {dataset.name}.")
+    scores = capnb.score(
+        captions,
+        references,
+        meteor=not options.no_meteor,
+        spice=options.spice,
+        java=not options.no_java,
+    )
+    lines = (
+        f"{name:8} {'not computed' if v is None else f'{v:6.2f}'}" for name, v in scores.items()
+    )
+    _result(json.dumps(scores) if options.json else "\n".join(lines))
+
+
+def features(options: Namespace) -> int:
+    from capnb.features import extract_features
+    from capnb.runtime import Runtime
+    from capnb.training.preparation import resolve
+
+    (recipe, _), dataset = resolve(_recipe(options)), _dataset(options)
+    examples = [example for example in dataset.examples if example.split]
+    root = Path(options.out) / "features" if options.out else None
+    stored = extract_features(examples, recipe.backbone, root, Runtime(options.device))
+    _result(f"{len(stored.examples):,} of {len(examples):,} images have features.")
+    if options.out:
+        note(f"To train on these, set CAPNB_CACHE={options.out}")
+    return int(not stored.examples)
+
+
+def train(options: Namespace) -> None:
+    history = capnb.train(_recipe(options), _dataset(options), options.out, options.device)
+    _result(f"{options.out}: best validation CIDEr {history.best():.1f}")
+
+
+def search(options: Namespace) -> None:
+    from capnb.recipe import parse_changes
+    from capnb.search import sweep
+
+    recipe, dataset = _recipe(options), _dataset(options)
+    if not options.sweep:
+        found = capnb.search_cell(recipe, dataset, options.out, options.device)
+        _result(f"{Path(options.out) / 'cell.json'}: {found.cell}")
+        return
+    values = {}
+    for key, equals, listed in (text.partition("=") for text in options.sweep):
+        if not (key and equals and listed):
+            raise CapnbError("--sweep takes key=a,b, as in search.nodes=6,8,10.")
+        values[key] = [parse_changes([f"{key}={value}"])[key] for value in listed.split(",")]
+    for row in sweep(recipe, dataset, options.out, values, options.device):
+        _result(json.dumps(row))
+
+
+def evaluate(options: Namespace) -> None:
+    from capnb.model_files import shipped_models
+    from capnb.training.checkpoint import check_same_recipe
+    from capnb.training.preparation import resolve
+
+    out, model = Path(options.out), options.model
+    if (out / "recipe.json").exists():
+        if model:
+            raise CapnbError(
+                f"{out} belongs to a run, and so does its record. Choose another --out."
+            )
+        check_same_recipe(out, resolve(_recipe(options))[0])
+        model = [out / "retrained" if (out / "cell.json").exists() else out]
+    elif options.set:
+        raise CapnbError(f"--set describes the run in --out, and {out} holds none.")
+    elif not model and options.recipe not in shipped_models():
+        raise CapnbError(f"{out} holds no run. Train first, or name a saved model with --model.")
+    model = model or [options.recipe]
+    note(f"Scoring {' + '.join(map(str, model))} on the {options.split} split.")
+    command = ["capnb", *sys.argv[1:]]
+    record = capnb.evaluate(
+        model[0] if len(model) == 1 else model,
+        _dataset(options), out, options.split, options.device, not options.no_meteor, command,
+    )  # fmt: skip
+    _result(json.dumps(record["scores"]))
+
+
+def recipes(options: Namespace) -> None:
+    from capnb.recipe import recipe_names
+
+    if options.recipe is None:
+        print("\n".join(recipe_names()))
+        return
+    recipe = capnb.load_recipe(options.recipe)
+    inherited = (
+        {"backbone", "text", "model"} - recipe.model_fields_set if recipe.start_from else None
+    )
+    print(recipe.model_dump_json(indent=1, exclude=inherited))
+
+
+def notebooks(options: Namespace) -> None:
+    for chapter in sorted(shipped_folder("book").glob("*.ipynb")):
+        copy, content = Path(options.folder) / chapter.name, chapter.read_bytes()
+        if copy.exists() and copy.read_bytes() != content:
+            complain(f"{copy} differs from the book's, and is left as it is.")
+        else:
+            write_bytes(copy, content)
+            print(copy)

@@ -1,0 +1,1 @@
+"""Captions, pictures and tokens, from the files that people have."""

@@ -1,0 +1,62 @@
+"""A data set: images, their captions and their splits, whatever files they came from."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from capnb.errors import CapnbError
+from capnb.files import json_digest
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Example:
+    id: str
+    image: Path | None  # None when the file is missing; scoring needs only the captions
+    captions: tuple[str, ...]
+    split: str | None  # None for an image that the data set's own splits leave out
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    format: str
+    examples: tuple[Example, ...] = field(repr=False)
+    problems: dict[str, list[str]] = field(default_factory=dict, repr=False)  # kind → where
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def split(self, name: str, limit: int | None = None) -> list[Example]:
+        """A split's examples; with `limit`, that many of them, evenly spaced."""
+        if name not in SPLITS:
+            raise CapnbError(f"The splits are {', '.join(SPLITS)}; there is no {name!r}.")
+        return evenly([example for example in self.examples if example.split == name], limit)
+
+    def references(self, split: str | None = None) -> dict[str, list[str]]:
+        examples = self.examples if split is None else self.split(split)
+        return {example.id: list(example.captions) for example in examples if example.captions}
+
+    def digest(self) -> str:
+        """Changes when an id, a caption or a split does."""
+        return json_digest([(e.id, e.captions, e.split) for e in self.examples if e.split])
+
+    def summary(self) -> str:
+        sizes = Counter(example.split for example in self.examples)
+        captions = sum(len(example.captions) for example in self.examples)
+        lines = [f"{self.name} ({self.format}): {len(self):,} images, {captions:,} captions"]
+        lines.append("  " + ", ".join(f"{split} {sizes[split]:,}" for split in SPLITS))
+        return "\n".join(lines + [f"  {line}" for line in self.problem_lines()])
+
+    def problem_lines(self) -> list[str]:
+        return [
+            f"{kind}: {len(places):,} ({', '.join(places[:3])}{', …' * (len(places) > 3)})"
+            for kind, places in self.problems.items()
+        ]
+
+
+def evenly(examples: list[Example], limit: int | None) -> list[Example]:
+    if limit is None or limit >= len(examples):
+        return examples
+    return [examples[i * len(examples) // limit] for i in range(limit)]

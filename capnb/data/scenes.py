@@ -1,0 +1,114 @@
+"""Drawn scenes: what is in each, and five ways to say it.
+
+Because the truth is known, one can ask whether attention lands on the named object, and whether a
+caption names something that is not there.
+"""
+
+import io
+import itertools
+import random
+from dataclasses import dataclass
+
+from capnb.data.dataset import Dataset, Example
+from capnb.data.painting import COLOURS, GROUNDS, SHAPES, Group, paint
+from capnb.files import cache_folder, write_bytes
+
+SIZES = {"train": 1200, "val": 150, "test": 150}
+# No training or validation scene has these. Every test scene has one.
+UNSEEN = tuple(zip(COLOURS, SHAPES, strict=True))
+_SEEN = [pair for pair in itertools.product(COLOURS, SHAPES) if pair not in UNSEEN]
+_EDITION = 1  # names the cache's folder; raise it when the pictures change
+
+
+@dataclass(frozen=True)
+class Scene:
+    left: Group
+    right: Group
+    ground: str
+    night: bool
+
+    @property
+    def groups(self) -> tuple[Group, Group]:
+        return self.left, self.right
+
+
+def scene_of(id: str) -> Scene:
+    """The truth behind an example. Its id, such as test-0007, is the seed."""
+    generator = random.Random(id)
+    first = generator.choice(UNSEEN if id.startswith("test") else _SEEN)
+    second = generator.choice([p for p in _SEEN if p[0] != first[0] and p[1] != first[1]])
+    pairs = generator.sample([first, second], 2)
+    left, right = (_group(*pair, x, generator) for pair, x in zip(pairs, (0.26, 0.74), strict=True))
+    return Scene(left, right, generator.choice(list(GROUNDS)), generator.random() < 0.3)
+
+
+def _group(colour: str, shape: str, x: float, generator: random.Random) -> Group:
+    count, large, flying = generator.choice([1, 1, 2, 3]), *(generator.random() < 0.5 for _ in "ab")
+    radius = (0.11 if large else 0.07) if count > 1 else (0.17 if large else 0.085)
+    offsets = [[(0, 0)], [(-1.08, 0), (1.08, 0)], [(-1.08, 0), (1.08, 0), (0, -1.8)]][count - 1]
+    y = (0.34 if flying else 0.9 - radius) + generator.uniform(-0.02, 0.04)
+    x += generator.uniform(-0.02, 0.02)
+    centres = tuple((x + dx * radius, y + dy * radius) for dx, dy in offsets)
+    return Group(colour, shape, large, flying, radius, centres)
+
+
+def describe(scene: Scene, generator: random.Random) -> tuple[str, ...]:
+    """Five captions. Like people, each picks its own words and leaves out something different."""
+    pick, (a, b) = generator.choice, generator.sample(scene.groups, 2)
+
+    def name(group: Group, size: bool = False, colour: bool = True) -> str:
+        count = len(group.centres)
+        words = [["a", "two", "three"][count - 1]]
+        words += [pick(["large", "big"] if group.large else ["small", "little"])] * size
+        words += [group.colour] * colour
+        return " ".join([*words, group.shape if count == 1 else SHAPES[group.shape]])
+
+    def verb(group: Group) -> str:
+        return "is" if len(group.centres) == 1 else "are"
+
+    def place(group: Group) -> str:
+        if group.flying:
+            return pick(["floating in the sky", "in the air", f"high above the {scene.ground}"])
+        return f"{pick(['resting', 'lying', 'sitting'])} on the {scene.ground}"
+
+    side, other_side = ("left", "right") if a is scene.left else ("right", "left")
+    time = "at night" if scene.night else pick(["on a sunny day", "under a blue sky"])
+    relation = (
+        pick(["next to", "beside"]) if a.flying == b.flying else "above" if a.flying else "below"
+    )
+    sentences = [
+        f"{name(a)} and {name(b)} {time}",
+        f"{name(a, size=True)} {verb(a)} {place(a)}",
+        f"{name(b, size=pick([True, False]))} {place(b)} {pick([time, f'on the {other_side}'])}",
+        pick(
+            [f"{name(a)} to the {side} of {name(b)}", f"{name(a, size=True)} {relation} {name(b)}"]
+        ),
+        f"there {verb(b)} {name(b, colour=False)} {place(b)} and {name(a, colour=False)} {place(a)}",
+    ]
+    return tuple(f"{sentence.capitalize()}." for sentence in generator.sample(sentences, 5))
+
+
+def absent_things(caption: str, scene: Scene) -> list[str]:
+    """The shapes, with their colour if one is given, that a caption names and the scene lacks."""
+    singular = {word: shape for shape, plural in SHAPES.items() for word in (shape, plural)}
+    words, absent = ["", *caption.lower().rstrip(".").split()], []
+    for before, word in itertools.pairwise(words):
+        colour = before if before in COLOURS else None
+        there = (g.shape == singular.get(word) and colour in (None, g.colour) for g in scene.groups)
+        if word in singular and not any(there):
+            absent.append(f"{colour} {word}" if colour else word)
+    return absent
+
+
+def make_scenes(sizes: dict[str, int] = SIZES) -> Dataset:
+    """The pictures are drawn once, into the cache."""
+    folder, examples = cache_folder() / "data" / f"scenes-{_EDITION}", []
+    for split, count in sizes.items():
+        for id in (f"{split}-{number:04}" for number in range(count)):
+            scene, path = scene_of(id), folder / f"{id}.jpg"
+            if not path.exists():
+                picture = paint(scene.groups, scene.ground, scene.night, random.Random(f"{id} sky"))
+                picture.save(content := io.BytesIO(), "JPEG", quality=92)
+                write_bytes(path, content.getvalue())
+            examples.append(Example(id, path, describe(scene, random.Random(f"{id} words")), split))
+    return Dataset("scenes", "drawn", tuple(examples))

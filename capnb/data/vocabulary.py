@@ -1,0 +1,92 @@
+"""Captions to token ids and back."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from capnb.data.words import BRACKETS, join_words, split_words
+from capnb.settings import TextSettings
+
+# Padding has an id of its own. CLIP's tokenizer pads with the id of "!".
+PAD, START, UNKNOWN, END = range(4)
+SPECIAL_TOKENS = ("<pad>", "<start>", "<unk>", "<end>")
+NEVER_WRITTEN = END  # decoding never writes an id below this one
+_WORD_END = "</w>"
+
+
+class Vocabulary:
+    def __init__(self, kind: str, tokens: Sequence[str]) -> None:
+        self.kind, self.tokens = kind, list(tokens)
+        self.ids = {token: i for i, token in enumerate(self.tokens)}
+
+    @classmethod
+    def build(cls, captions: Iterable[str], settings: TextSettings) -> "Vocabulary":
+        """A vocabulary for these captions, which must be the training split's alone."""
+        empty = cls(settings.tokens, SPECIAL_TOKENS)
+        if settings.tokens != "clip":
+            return empty.extended(captions, settings.min_count)
+        # Bytes FE and FF never occur in UTF-8. Giving their places to padding and the unknown
+        # token keeps CLIP's size, 49,408.
+        unused = ("þ", "ÿ", "<start_of_text>", "<end_of_text>")
+        kept = (token for token in clip_tokenizer().encoder if token not in unused)
+        return cls("clip", [*SPECIAL_TOKENS, *kept])
+
+    def extended(self, captions: Iterable[str], min_count: int) -> "Vocabulary":
+        """This vocabulary, every id unchanged, and then the captions' new tokens."""
+        counts = Counter(token for caption in captions for token in self.split(caption))
+        least = 1 if self.is_bpe else min_count
+        new = [token for token, n in counts.items() if n >= least and token not in self.ids]
+        return Vocabulary(self.kind, self.tokens + sorted(new, key=lambda t: (-counts[t], t)))
+
+    @property
+    def is_bpe(self) -> bool:
+        return self.kind in ("bpe", "clip")
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocabulary) and self.to_json() == other.to_json()
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": self.kind, "tokens": self.tokens}
+
+    def split(self, caption: str) -> list[str]:
+        if self.kind == "letters":
+            return re.findall(r"[^\W\d_]+", caption.lower())
+        words = [word for word in split_words(caption) if word not in BRACKETS.values()]
+        if not self.is_bpe:
+            return words
+        tokenizer = clip_tokenizer()
+        return [tokenizer.decoder[i] for i in tokenizer.encode(join_words(words))]
+
+    def encode(self, caption: str, max_length: int | None = None) -> list[int]:
+        """Ids, then END. A caption that is cut short gets no END: it does not end there."""
+        ids = [self.ids.get(token, UNKNOWN) for token in self.split(caption)]
+        return ids[:max_length] if max_length and len(ids) > max_length else [*ids, END]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        tokens = [self.tokens[i] for i in ids if i > END or i == UNKNOWN]
+        if not self.is_bpe:
+            return join_words(tokens)
+        raw = bytes(_BYTE_OF[character] for character in "".join(tokens))
+        text = raw.decode(errors="replace").replace(_WORD_END, " ").strip()
+        # BPE cuts at every digit and mark, and does not record whether a space stood there.
+        text = re.sub(r"(?<=\w) ([-/]) (?=\w)|(?<=\d) ([.,:]) (?=\d)", r"\1\2", text)
+        return join_words(re.sub(r"(?<=\d) (?=\d)| (?='t\b)", "", text).split())
+
+
+@functools.cache
+def clip_tokenizer() -> Any:
+    from open_clip.tokenizer import SimpleTokenizer  # slow to import, and only encoding needs it
+
+    return SimpleTokenizer()
+
+
+# BPE spells each byte as a printable character: itself if it is one, otherwise one from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
+}

@@ -1,0 +1,1 @@
+"""The recorded experiments: running those that are missing, and weighing their evidence."""

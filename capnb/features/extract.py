@@ -1,0 +1,163 @@
+"""Running a backbone over a data set once, and reading the result back in batches."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from capnb.data.dataset import Example
+from capnb.errors import CapnbError, CapnbWarning
+from capnb.features.backbones import Backbone, identity
+from capnb.features.regions import read_regions, region_key
+from capnb.features.store import FeatureStore
+from capnb.files import cache_folder, file_digest
+from capnb.progress import progress_bar
+from capnb.runtime import Runtime
+from capnb.settings import BackboneSettings
+
+A, B = TypeVar("A"), TypeVar("B")
+
+
+@dataclass(frozen=True)
+class Features:
+    """The examples that have features, and the way to get them."""
+
+    examples: list[Example]
+    read: Callable[[Sequence[Example]], list[np.ndarray]]
+    keys: dict[str, str]  # id → a digest of the image
+
+
+def chunks(items: Sequence[A], size: int) -> list[Sequence[A]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def ahead(work: Callable[[A], B], items: Iterable[A], workers: int = 1) -> Iterator[B]:
+    """`map`, with the next few results prepared in threads while the caller uses this one."""
+    with ThreadPoolExecutor(workers) as pool:
+        waiting: deque[Future[B]] = deque()
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > workers:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
+
+def run_backbone(
+    backbone: Backbone, paths: Sequence[Path]
+) -> Iterator[dict[Path, np.ndarray | CapnbError]]:
+    """Batches of each file's features, or the reason why it cannot be read."""
+
+    def prepare(batch: Sequence[Path]) -> dict[Path, torch.Tensor | CapnbError]:
+        prepared: dict[Path, torch.Tensor | CapnbError] = {}
+        for path in batch:
+            try:
+                prepared[path] = backbone.prepare(path)
+            except CapnbError as error:
+                prepared[path] = error
+        return prepared
+
+    on_cpu = backbone.device.type == "cpu"  # small batches stay in a CPU's cache
+    for prepared in ahead(prepare, chunks(paths, 8 if on_cpu else 64), 1 if on_cpu else 8):
+        pixels = [item for item in prepared.values() if isinstance(item, torch.Tensor)]
+        found = iter(backbone.run(torch.stack(pixels)) if pixels else [])
+        yield {p: v if isinstance(v, CapnbError) else next(found) for p, v in prepared.items()}
+
+
+def extract_features(
+    examples: Sequence[Example],
+    settings: BackboneSettings,
+    root: Path | None = None,
+    runtime: Runtime | None = None,
+    on_the_fly: bool = False,
+) -> Features:
+    """Store whatever is missing. Images that can't be read are named and left out."""
+    runtime, skipped = runtime or Runtime(), dict[str, str]()
+    if settings.library == "imported":
+        store = FeatureStore.open(root or cache_folder() / "features", identity(settings))
+        keys = _import(examples, settings, store, runtime)
+        skipped = {
+            e.id: f"{e.id} is not in {settings.weights}." for e in examples if e.id not in keys
+        }
+    else:
+        keys = {e.id: key for e in examples if (key := _image_key(e, skipped))}
+        files = {keys[e.id]: e.image for e in examples if e.image and e.id in keys}
+        if on_the_fly:
+            return _unstored(_kept(examples, skipped), keys, Backbone(settings, runtime.device))
+        store = FeatureStore.open(root or cache_folder() / "features", identity(settings))
+        failures = _fill(store, files, settings, runtime)
+        skipped |= {name: failures[key] for name, key in keys.items() if key in failures}
+    return Features(_kept(examples, skipped), lambda some: [store[keys[e.id]] for e in some], keys)
+
+
+def _image_key(example: Example, skipped: dict[str, str]) -> str | None:
+    try:
+        if example.image:
+            return file_digest(example.image)[:32]
+        skipped[example.id] = f"There is no image file for {example.id}."
+    except OSError as error:
+        skipped[example.id] = f"Cannot read {example.image}: {error.strerror}."
+    return None
+
+
+def _fill(
+    store: FeatureStore, files: dict[str, Path], settings: BackboneSettings, runtime: Runtime
+) -> dict[str, str]:
+    """Returns the keys that failed, with the reason."""
+    missing = {path: key for key, path in files.items() if key not in store}
+    runtime.gather([])  # every process must count what is missing before any starts to write
+    mine, failures = runtime.share(list(missing)), []
+    if mine:
+        backbone, space_checked = Backbone(settings, runtime.device), False
+        with store.appending(runtime.rank) as append, progress_bar("Features", len(mine)) as bar:
+            for batch in run_backbone(backbone, mine):
+                good = {missing[p]: v for p, v in batch.items() if isinstance(v, np.ndarray)}
+                failures += [
+                    (missing[p], str(v)) for p, v in batch.items() if missing[p] not in good
+                ]
+                if good and not space_checked:
+                    store.require_space(len(missing) * next(iter(good.values())).nbytes)
+                    space_checked = True
+                append(list(good), list(good.values()))
+                bar.update(len(batch))
+    failures = runtime.gather(failures)
+    if runtime.processes > 1:
+        store.refresh()
+    return dict(failures)
+
+
+def _import(
+    examples: Sequence[Example], settings: BackboneSettings, store: FeatureStore, runtime: Runtime
+) -> dict[str, str]:
+    if not settings.weights:
+        raise CapnbError("Imported features need backbone.weights: a TSV file or a folder.")
+    names = {
+        e.id: (region_key(e.id), region_key(e.image.name if e.image else e.id)) for e in examples
+    }
+    wanted = {key for pair in names.values() if not any(k in store for k in pair) for key in pair}
+    if wanted and runtime.is_main:
+        with store.appending() as append:
+            for key, regions in read_regions(Path(settings.weights)):
+                if key in wanted:
+                    append([key], [regions])
+                    wanted.remove(key)
+    runtime.gather([])
+    store.refresh()
+    return {name: key for name, pair in names.items() for key in reversed(pair) if key in store}
+
+
+def _unstored(examples: list[Example], keys: dict[str, str], backbone: Backbone) -> Features:
+    return Features(examples, lambda some: backbone([e.image for e in some if e.image]), keys)
+
+
+def _kept(examples: Sequence[Example], skipped: dict[str, str]) -> list[Example]:
+    if skipped:
+        reasons = " ".join(list(skipped.values())[:20]) + " …" * (len(skipped) > 20)
+        message = f"Left out {len(skipped):,} of {len(examples):,} images. {reasons}"
+        warnings.warn(message, CapnbWarning, stacklevel=3)
+    return [example for example in examples if example.id not in skipped]

@@ -1,0 +1,119 @@
+"""Writing files so that a crash loses nothing, and reading versioned JSON."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+import platformdirs
+
+from capnb.errors import CapnbError
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_folder() -> Path:
+    """Where downloads, features and the book's runs are kept."""
+    return Path(os.environ.get("CAPNB_CACHE") or platformdirs.user_cache_dir("capnb")).expanduser()
+
+
+def shipped_folder(name: str) -> Path:
+    """`data` or `book`: inside the package when installed from a wheel, beside it in a clone."""
+    package = Path(__file__).parent
+    installed = package / "_shipped" / name
+    return installed if installed.is_dir() else package.parent / name
+
+
+@contextlib.contextmanager
+def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a file that replaces `path` only once it is completely on disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise CapnbError(
+            f"Could not write {path}: {error.strerror or error}. What was saved before is intact; "
+            "free some space or choose another folder, and run again."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_writer(path) as file:
+        file.write(content)
+
+
+def write_json(path: Path, content: Any, indent: int | None = 1) -> None:
+    write_bytes(path, (json.dumps(content, indent=indent) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise CapnbError(f"Could not read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise CapnbError(f"{path} is not valid JSON, or is cut short: {error}.") from error
+
+
+def stamp(kind: str, version: int) -> dict[str, Any]:
+    """The two fields that open every stored format."""
+    return {"format": f"capnb-{kind}", "version": version}
+
+
+def check_stamp(content: Any, kind: str, version: int, source: object) -> dict[str, Any]:
+    """Return `content` if it is a `kind` that this release can read."""
+    if not isinstance(content, dict) or content.get("format") != f"capnb-{kind}":
+        raise CapnbError(f'{source} is not a capnb {kind}: its "format" is not "capnb-{kind}".')
+    found = content.get("version")
+    if not isinstance(found, int) or found < 1:
+        raise CapnbError(f"{source} has no valid format version.")
+    if found > version:
+        raise CapnbError(
+            f"{source} has format version {found}, and this capnb reads up to {version}. "
+            "Upgrade capnb to open it."
+        )
+    return content
+
+
+def read_stamped(path: Path, kind: str, version: int) -> dict[str, Any]:
+    return check_stamp(read_json(path), kind, version, path)
+
+
+def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def json_digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path, name: str = ".lock") -> Iterator[None]:
+    """Hold a folder against other processes. The system frees the lock if this one is killed."""
+    lock = filelock.FileLock(folder / name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise CapnbError(
+            f"Another process is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise CapnbError(f"Could not write to {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,108 @@
+"""CIDEr-D with fixed document frequencies, for a whole batch of captions at once.
+
+`cider_plain` is the same measure written to be read; tests hold the two equal. Here an n-gram is a
+64-bit hash, so that counting, weighing and matching are a few array operations. Values are on
+pycocoevalcap's scale, which the papers multiply by 100.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Words = Sequence[str]
+ORDERS, SIGMA = 4, 6.0
+END_WORD = "<end>"  # no tokenizer here can produce it
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(hashes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    mixed = (hashes + values.astype(np.uint64)) * _MULTIPLIER
+    return (mixed ^ (mixed >> np.uint64(32))) * _MULTIPLIER
+
+
+@dataclass(frozen=True)
+class _Grams:
+    """One entry for each distinct n-gram of each group of words."""
+
+    owner: np.ndarray
+    order: np.ndarray  # n − 1
+    hash: np.ndarray
+    count: np.ndarray
+
+
+def _count_grams(captions: Sequence[np.ndarray], owners: np.ndarray) -> _Grams:
+    lengths = np.array([len(caption) for caption in captions])
+    words, owner = np.concatenate(captions), np.repeat(owners, lengths)
+    left = np.repeat(lengths.cumsum(), lengths) - np.arange(
+        len(words)
+    )  # words to the caption's end
+    hashes, found = np.zeros(len(words), np.uint64), []
+    for order in range(ORDERS):
+        hashes = _mix(hashes, np.roll(words, -order))
+        fits = left > order
+        found.append((owner[fits], np.full(fits.sum(), order), hashes[fits]))
+    owner, orders, hashes = (np.concatenate(column) for column in zip(*found, strict=True))
+    _, first, count = np.unique(_mix(hashes, owner), return_index=True, return_counts=True)
+    return _Grams(owner[first], orders[first], hashes[first], count)
+
+
+class CiderD:
+    """Scores captions against the references of the images that it was built from."""
+
+    def __init__(self, references: Iterable[Iterable[Words]]) -> None:
+        self._ids: dict[str, int] = {}
+        self._references = [[self._encode(words) for words in image] for image in references]
+        per_image = []
+        for start in range(0, len(self._references), 2000):  # in pieces, to bound the memory
+            images = self._references[start : start + 2000]
+            owners = np.repeat(np.arange(len(images)), [len(image) for image in images])
+            per_image.append(_count_grams([c for image in images for c in image], owners).hash)
+        hashes, frequency = np.unique(np.concatenate(per_image), return_counts=True)
+        self._rarest = np.log(len(self._references))  # the weight of an n-gram seen once or never
+        self._hashes = np.append(
+            hashes, np.uint64(2**64 - 1)
+        )  # so that no search falls off the end
+        self._idf = self._rarest - np.log(np.append(frequency, 1))
+
+    def _encode(self, words: Words) -> np.ndarray:
+        ids = self._ids
+        return np.array([ids.setdefault(word, len(ids) + 1) for word in words], dtype=np.int32)
+
+    def _vectors(self, captions: Sequence[np.ndarray]) -> tuple[_Grams, np.ndarray, np.ndarray]:
+        """The n-grams, their tf-idf weights, and each caption's (4,) norms."""
+        grams = _count_grams(captions, np.arange(len(captions)))
+        place = np.searchsorted(self._hashes, grams.hash)
+        known = self._hashes[place] == grams.hash
+        weights = grams.count * np.where(known, self._idf[place], self._rarest)
+        squares = np.bincount(
+            grams.owner * ORDERS + grams.order, weights**2, len(captions) * ORDERS
+        )
+        return grams, weights, np.sqrt(squares).reshape(-1, ORDERS)
+
+    def __call__(self, images: Sequence[int], captions: Sequence[Words]) -> np.ndarray:
+        """The score of `captions[i]` as a description of image number `images[i]`."""
+        distinct, image_of = np.unique(images, return_inverse=True)
+        sizes = np.array([len(self._references[image]) for image in distinct])
+        references = [words for image in distinct for words in self._references[image]]
+        ours, our_weights, our_norms = self._vectors([self._encode(words) for words in captions])
+        theirs, their_weights, their_norms = self._vectors(references)
+
+        # Pair each of our n-grams with its copies in the same image's references.
+        their_keys = _mix(theirs.hash, np.repeat(np.arange(len(sizes)), sizes)[theirs.owner])
+        by_key, our_keys = their_keys.argsort(), _mix(ours.hash, image_of[ours.owner])
+        first = np.searchsorted(their_keys[by_key], our_keys, "left")
+        copies = np.searchsorted(their_keys[by_key], our_keys, "right") - first
+        a = np.repeat(np.arange(len(copies)), copies)
+        b = by_key[np.repeat(first - copies.cumsum() + copies, copies) + np.arange(len(a))]
+        caption, reference, order = ours.owner[a], theirs.owner[b], ours.order[a]
+
+        overlap = np.minimum(our_weights[a], their_weights[b]) * their_weights[b]
+        norms = our_norms[caption, order] * their_norms[reference, order]
+        gap = _lengths(captions)[caption] - _lengths(references)[reference]
+        parts = overlap / np.where(norms > 0, norms, 1) * np.exp(-(gap**2) / (2 * SIGMA**2))
+        return 10 * np.bincount(caption, parts, len(captions)) / (ORDERS * sizes[image_of])
+
+
+def _lengths(captions: Sequence[Words] | Sequence[np.ndarray]) -> np.ndarray:
+    return np.array([len(caption) for caption in captions])

@@ -1,0 +1,58 @@
+"""Several captioners as one: their next-token probabilities are averaged at every step."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from capnb.models.interface import CaptionModel, Regions, State, Step, Tensors
+
+
+def average(logits: Sequence[Tensor]) -> Tensor:
+    """The log of the members' mean probability."""
+    log_probs = torch.stack([member.float().log_softmax(dim=-1) for member in logits])
+    return log_probs.logsumexp(dim=0) - math.log(len(logits))
+
+
+class Ensemble(CaptionModel):
+    """Members share a vocabulary and features. Their architectures may differ."""
+
+    def __init__(self, members: Sequence[CaptionModel]) -> None:
+        super().__init__()
+        self.members = list(members)
+        self.registered = nn.ModuleList(members)
+
+    def encode(self, regions: Regions) -> State:
+        return _joined([member.encode(regions) for member in self.members])
+
+    def logits(self, state: State, captions: Tensor) -> Tensor:
+        return average([m.logits(_part(state, i), captions) for i, m in enumerate(self.members)])
+
+    def step(self, state: State, tokens: Tensor, maps: bool = False) -> Step:
+        steps = [m.step(_part(state, i), tokens, maps) for i, m in enumerate(self.members)]
+        return Step(
+            average([step.logits for step in steps]),
+            _joined([step.state for step in steps]),
+            _prefixed([step.maps for step in steps]),
+        )
+
+
+def _prefixed(parts: Sequence[Tensors]) -> Tensors:
+    return {f"{i}.{name}": value for i, part in enumerate(parts) for name, value in part.items()}
+
+
+def _joined(states: Sequence[State]) -> State:
+    return State(
+        _prefixed([state.per_image for state in states]),
+        _prefixed([state.per_caption for state in states]),
+    )
+
+
+def _part(state: State, member: int) -> State:
+    prefix = f"{member}."
+    per_image, per_caption = (
+        {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
+        for tensors in (state.per_image, state.per_caption)
+    )
+    return State(per_image, per_caption)

@@ -1,0 +1,34 @@
+"""Progress bars and notes. They go to standard error, and `CAPNB_QUIET=1` turns them off."""
+
+import os
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def is_quiet() -> bool:
+    return os.environ.get("CAPNB_QUIET", "0") != "0" or not is_main_process()
+
+
+def progress_bar(description: str, total: int, initial: int = 0, **options: Any) -> tqdm:
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        desc=description,
+        total=total,
+        initial=initial,
+        disable=is_quiet(),
+        mininterval=0.5 if watched else 30,  # a log file needs few lines
+        maxinterval=60,
+        delay=1,
+        **options,
+    )
+
+
+def note(message: str) -> None:
+    if not is_quiet():
+        tqdm.write(message, file=sys.stderr)

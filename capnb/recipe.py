@@ -1,0 +1,130 @@
+"""A recipe: everything that decides a run. Named recipes are the TOML files in `recipes/`."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError, model_validator
+
+from capnb import settings as s
+from capnb.cell import Cell, explain
+from capnb.errors import CapnbError
+from capnb.files import PathLike, read_json, shipped_folder
+
+RECIPES = Path(__file__).parent / "recipes"
+
+
+class Recipe(s.Settings):
+    seed: s.Whole = 0
+    """Decides the first weights, the order of the data and every dropout mask."""
+    start_from: str | None = None
+    """A saved model to go on from. It brings its own `backbone`, `text` and `model`."""
+    backbone: s.BackboneSettings = s.BackboneSettings()
+    text: s.TextSettings = s.TextSettings()
+    data: s.DataSettings = s.DataSettings()
+    model: s.ModelSettings = s.CamelSettings()
+    train: s.TrainSettings = s.TrainSettings()
+    teacher: s.TeacherSettings | None = None
+    scst: s.ScstSettings = s.ScstSettings()
+    decode: s.DecodeSettings = s.DecodeSettings()
+    search: s.SearchSettings | None = None
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.search and (self.model.family != "show-tell" or self.train.objective != "xe"):
+            raise ValueError("a search trains the show-tell family with cross-entropy")
+        if self.search and (self.teacher or self.start_from):
+            raise ValueError("a search takes neither a teacher nor start_from")
+        if self.train.objective == "scst" and not self.start_from:
+            raise ValueError("self-critical training needs a trained model: set start_from")
+        recurrent = self.model.family != "camel" or self.start_from
+        if self.train.sampling_start is not None and not recurrent:
+            raise ValueError("scheduled sampling needs a recurrent model")
+        return self
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.toml"))
+
+
+def load_recipe(source: PathLike | Recipe, changes: Mapping[str, Any] | None = None) -> Recipe:
+    """A named recipe or a TOML or JSON file, with `changes` such as {"train.epochs": 3}."""
+    fields = _fields_of(source)
+    for key, value in (changes or {}).items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        fields = _merged(fields, value)
+    model = fields.get("model")
+    if isinstance(model, dict):
+        model.setdefault("family", "camel")
+        if isinstance(model.get("cell"), str | os.PathLike) and model["cell"] != "lstm":
+            model["cell"] = find_cell(model["cell"])
+    try:
+        return Recipe.model_validate(fields)
+    except ValidationError as error:
+        raise CapnbError(f"The recipe is not valid. {explain(error)}") from None
+
+
+def parse_changes(assignments: Iterable[str]) -> dict[str, Any]:
+    """`key=value` strings. A value is JSON where it can be, `none` unsets, and the rest is text."""
+    changes: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key:
+            raise CapnbError(f"--set takes key=value, as in train.epochs=3, not {assignment!r}.")
+        try:
+            changes[key] = None if text.lower() == "none" else json.loads(text)
+        except ValueError:
+            changes[key] = text
+    return changes
+
+
+def find_cell(source: PathLike) -> Cell:
+    """A cell file, a search's folder, or the name of a recorded search."""
+    recorded = shipped_folder("data") / "results" / source / "cell.json"
+    for path in (Path(source), Path(source) / "cell.json", recorded):
+        if path.is_file():
+            return Cell.load(path)
+    raise CapnbError(f"There is no cell file or recorded search called {os.fspath(source)!r}.")
+
+
+def differences(a: Any, b: Any, prefix: str = "") -> list[str]:
+    """Where two nested dictionaries differ, as `key: a → b`."""
+    if not (isinstance(a, dict) and isinstance(b, dict)):
+        return [] if a == b else [f"{prefix[:-1]}: {a} → {b}"]
+    return [d for k in a | b for d in differences(a.get(k), b.get(k), f"{prefix}{k}.")]
+
+
+def _fields_of(source: PathLike | Recipe, trail: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if isinstance(source, Recipe):
+        fields = source.model_dump(exclude_unset=True)
+        if "model" in fields:
+            fields["model"]["family"] = source.model.family
+        return fields
+    path = RECIPES / f"{source}.toml" if source in recipe_names() else Path(source)
+    if not path.is_file():
+        raise CapnbError(f"There is no recipe {source}. The names are {', '.join(recipe_names())}.")
+    if path.resolve() in trail:
+        raise CapnbError(f"{path} extends itself.")
+    if path.suffix == ".json":
+        fields = read_json(path)
+        if not isinstance(fields, dict):
+            raise CapnbError(f"{path} must hold a JSON object.")
+        return fields.get("recipe", fields)  # a run's or a model's own file serves as well
+    try:
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise CapnbError(f"{path} is not valid TOML: {error}.") from None
+    if parent := fields.pop("extends", None):
+        parent = parent if parent in recipe_names() else path.parent / str(parent)
+        return _merged(_fields_of(parent, (*trail, path.resolve())), fields)
+    return fields
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}

@@ -1,0 +1,252 @@
+"""The sections of a recipe. Each field's description is its entry in the reference."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from capnb.cell import MAX_NODES, Cell
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Weight = Annotated[float, Field(ge=0)]
+Rate = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    def replace(self, **changes: object) -> Self:
+        """A validated copy with some fields changed."""
+        return self.model_validate(self.model_dump() | changes)
+
+
+class BackboneSettings(Settings):
+    library: Literal["dinov2", "open_clip", "timm", "transformers", "detr", "imported"] = "dinov2"
+    """What loads the backbone. `imported` is region features from files."""
+    name: str = "facebook/dinov2-small"
+    """The model's name in that library."""
+    pretrained: str | None = None
+    """open_clip's tag for the weights, such as `openai`."""
+    weights: str | None = None
+    """Local weights to use in place of a download; for `imported`, the feature files."""
+    image_size: Count = 196
+    """Pictures are resized to a square of this side, in pixels."""
+    resize: Literal["squash", "crop"] = "squash"
+    """`squash` keeps the whole frame; `crop` keeps the central square."""
+    grid: Count | None = None
+    """Average the feature map down to this many cells a side."""
+
+
+class TextSettings(Settings):
+    tokens: Literal["words", "letters", "bpe", "clip"] = "words"
+    """Treebank words, runs of letters, CLIP's BPE cut to the training split, or all of it."""
+    min_count: Count = 5
+    """Rarer words in the training split become the unknown token. BPE keeps every piece."""
+    max_length: Annotated[int, Field(ge=1, le=512)] = 20
+    """The most tokens trained on or written, not counting the end token."""
+
+
+class DataSettings(Settings):
+    train_images: Count | None = None
+    """Train on this many images of the split, evenly spaced; unset, on all."""
+    val_images: Count | None = None
+    """The same for validation."""
+    on_the_fly: bool = False
+    """Run the backbone on every batch and store no features."""
+
+
+class CamelSettings(Settings):
+    family: Literal["camel"] = "camel"
+    """A Transformer with memory slots. The defaults are the paper's."""
+    width: Count = 512
+    """Width of every layer."""
+    heads: Count = 8
+    """Attention heads."""
+    feed_forward: Count = 2048
+    """Inner width of the feed-forward layers."""
+    encoder_layers: Count = 3
+    """Encoder depth."""
+    decoder_layers: Count = 3
+    """Decoder depth."""
+    memory_slots: Whole = 40
+    """Learned keys and values in each encoder layer."""
+    mesh: bool = False
+    """Let the decoder read every encoder layer."""
+    dropout: Fraction = 0.1
+    """Dropout after each sub-layer."""
+    tie_embeddings: bool = False
+    """Use the embedding matrix as the output layer."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        _check_heads(self.width, self.heads)
+        return self
+
+
+class RecurrentSettings(Settings):
+    cell: Cell | Literal["lstm"] = "lstm"
+    """`lstm`, a cell file, or the name of a recorded search."""
+    embedding: Count = 512
+    """Width of the word embeddings."""
+    width: Count = 512
+    """Width of the hidden state."""
+    dropout: Fraction = 0.5
+    """Dropout on inputs and outputs."""
+    tie_embeddings: bool = False
+    """Use the embedding matrix as the output layer, through a projection if widths differ."""
+
+
+class ShowTellSettings(RecurrentSettings):
+    family: Literal["show-tell"] = "show-tell"
+    """A recurrent decoder that sees the pooled image once."""
+    reset_state: bool = True
+    """Start each caption from zeros. If false, start from a running mean of final states."""
+
+
+class XlanSettings(RecurrentSettings):
+    family: Literal["xlan"] = "xlan"
+    """A recurrent decoder with X-Linear attention."""
+    heads: Count = 8
+    """Attention heads."""
+    bilinear: Count = 64
+    """Width of the joint query-key embedding in each head."""
+    encoder_layers: Count = 4
+    """X-Linear blocks in the encoder."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        _check_heads(self.width, self.heads)
+        return self
+
+
+ModelSettings = Annotated[
+    CamelSettings | ShowTellSettings | XlanSettings, Field(discriminator="family")
+]
+
+
+def _check_heads(width: int, heads: int) -> None:
+    if width % heads:
+        raise ValueError(f"width {width} must be a multiple of the {heads} heads")
+
+
+class TrainSettings(Settings):
+    objective: Literal["xe", "scst"] = "xe"
+    """Cross-entropy or self-critical training."""
+    epochs: Count = 10
+    """Passes over the training images."""
+    max_steps: Count | None = None
+    """Stop after this many updates, if that comes first."""
+    batch_size: Count = 10
+    """Images in an update, over all processes. Each brings all its captions."""
+    accumulate: Count = 1
+    """Pieces that each process cuts its share of a batch into, to save memory."""
+    learning_rate: Rate = 1e-3
+    """Adam's peak rate."""
+    schedule: Literal["inverse-sqrt", "cosine", "constant"] = "inverse-sqrt"
+    """How the rate falls after the warm-up."""
+    warmup: Whole = 400
+    """Updates over which the rate rises to its peak."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    """Adam's decay rates."""
+    weight_decay: Weight = 0.0
+    """Decoupled weight decay, on matrices only."""
+    clip_norm: Rate | None = None
+    """Largest gradient norm."""
+    label_smoothing: Fraction = 0.0
+    """Share of each cross-entropy target spread over the vocabulary."""
+    region_dropout: Fraction = 0.0
+    """Share of each image's regions left out at random, when all images have as many."""
+    sampling_start: Whole | None = None
+    """Epoch, from 0, at which scheduled sampling starts to rise. Recurrent models only."""
+    sampling_every: Count = 5
+    """Epochs between its rises."""
+    sampling_step: Fraction = 0.05
+    """Size of each rise."""
+    sampling_max: Fraction = 0.5
+    """Its ceiling."""
+    validations_per_epoch: Count = 1
+    """How often to decode the validation split."""
+    patience: Count | None = None
+    """Stop after this many validations without a better CIDEr."""
+    half_weights: bool = False
+    """Save the selected model in 16 bits. Checkpoints always keep 32."""
+
+
+Pairing = Literal["best", "all", "hungarian-best", "hungarian-all", "embedding-best"]
+
+
+class TeacherSettings(Settings):
+    decay: Fraction = 0.999
+    """Share of the target's weights kept at each update."""
+    warmup: bool = False
+    """Use a smaller decay early on, so that the target soon forgets its random start."""
+    weight: Weight = 0.1
+    """λ, the weight of the distillation loss. With 0 the target only averages."""
+    dropout: bool = False
+    """Leave the target's dropout on while it teaches, as the released code does."""
+    pairing: Pairing = "best"
+    """Which beams are compared in self-critical training."""
+    text_model: str = "clip:ViT-B-32-quickgelu/openai"
+    """For pairings by meaning: `clip:NAME/TAG`, `clip:FOLDER` or a Hugging Face encoder."""
+
+
+class ScstSettings(Settings):
+    method: Literal["beam", "sample"] = "beam"
+    """Beams against their mean reward, or samples against the greedy caption's."""
+    captions: Count = 5
+    """Beams or samples for each image."""
+    reward_end: bool = True
+    """Count the end token as a word in the reward."""
+    per_token: bool = True
+    """Divide each caption's log-probability by its length."""
+
+    @model_validator(mode="after")
+    def _has_a_baseline(self) -> Self:
+        if self.method == "beam" and self.captions < 2:
+            raise ValueError("one beam is its own baseline and learns nothing; use 2 or more")
+        return self
+
+
+class DecodeSettings(Settings):
+    beam_size: Count = 5
+    """Beams in validation, evaluation and captioning."""
+    length_penalty: Weight = 0.0
+    """Finished beams are ranked by log-probability over length to this power."""
+
+
+class SearchSettings(Settings):
+    method: Literal["controller", "random"] = "controller"
+    """Learn a policy, or draw cells uniformly on the same budget."""
+    nodes: Annotated[int, Field(ge=1, le=MAX_NODES)] = 6
+    """N, the nodes in a cell."""
+    gated: bool = True
+    """Give every node a highway gate."""
+    reward: Literal["cider", "loss"] = "cider"
+    """Greedy CIDEr-D, or minus the cross-entropy, on validation images."""
+    controller_width: Count = 100
+    """The controller's hidden size."""
+    controller_rate: Rate = 3.5e-4
+    """Its Adam rate."""
+    temperature: Rate = 5.0
+    """Logits are `logit_bound` · tanh(z / `temperature`)."""
+    logit_bound: Rate = 2.5
+    """Keeps every choice possible."""
+    entropy_bonus: Weight = 1e-4
+    """Weight of the policy's entropy."""
+    baseline_decay: Fraction = 0.95
+    """Decay of the moving-average baseline."""
+    warmup_epochs: Whole = 0
+    """Passes that train the shared weights before the controller first learns."""
+    updates: Count = 50
+    """Controller updates after each pass."""
+    cells_per_update: Count = 8
+    """Cells scored on the same batch for one update."""
+    reward_images: Count = 100
+    """Validation images in that batch."""
+    candidates: Count = 100
+    """Cells sampled at the end and scored on all of validation."""
+    retrain: bool = True
+    """Then train the best cell from scratch, with this recipe's `train` section."""

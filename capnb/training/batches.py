@@ -1,0 +1,62 @@
+"""A split as tensors. The unit is an image with all its captions, so that it is encoded once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from capnb.data.dataset import Example
+from capnb.data.vocabulary import PAD, Vocabulary
+from capnb.features import Features
+from capnb.models import Regions
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: list[int]  # their numbers in the split
+    regions: Regions
+    captions: Tensor  # (B, K, T); an image with fewer than K captions has rows of PAD
+
+    def to(self, device: torch.device) -> "Batch":
+        captions = self.captions.to(device, non_blocking=True)
+        return Batch(self.images, self.regions.to(device), captions)
+
+
+class Split:
+    def __init__(
+        self, examples: list[Example], features: Features, vocabulary: Vocabulary, max_length: int
+    ) -> None:
+        self.examples, self.features = examples, features
+        self.tokens = [[vocabulary.encode(c, max_length) for c in e.captions] for e in examples]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def references(self) -> list[tuple[str, ...]]:
+        return [example.captions for example in self.examples]
+
+    def batch(self, images: Sequence[int]) -> Batch:
+        groups = [self.tokens[image] for image in images]
+        shape = len(groups), max(map(len, groups)), max(len(c) for group in groups for c in group)
+        captions = np.full(shape, PAD, dtype=np.int64)
+        for rows, group in zip(captions, groups, strict=True):
+            for row, caption in zip(rows, group, strict=False):
+                row[: len(caption)] = caption
+        regions = Regions.stack(self.features.read([self.examples[image] for image in images]))
+        return Batch(list(images), regions, torch.from_numpy(captions))
+
+    def order(self, seed: int, epoch: int) -> list[int]:
+        """Depends on nothing but its arguments, so a resumed run meets the same batches."""
+        return np.random.default_rng([seed, epoch]).permutation(len(self)).tolist()
+
+
+def drop_regions(regions: Regions, share: float) -> Regions:
+    """Leave out a random share of each image's regions: a regulariser that also saves time."""
+    if not share or regions.mask is not None:
+        return regions
+    features = regions.features
+    kept = max(1, round(features.shape[1] * (1 - share)))
+    chosen = torch.rand(features.shape[:2], device=features.device).topk(kept).indices
+    return Regions(features[torch.arange(len(features), device=features.device)[:, None], chosen])

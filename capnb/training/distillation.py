@@ -1,0 +1,89 @@
+"""Distillation in self-critical training, where the two networks write different captions."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from capnb.data.vocabulary import PAD, Vocabulary
+from capnb.models import State
+from capnb.models.interface import real_tokens
+from capnb.settings import TeacherSettings
+from capnb.training.teacher import MeanTeacher
+from capnb.training.text_models import ClipText, load_text_model
+
+
+def logit_rows(captions: Tensor) -> Tensor:
+    """(B, K, T): the row of the (tokens, V) logits that belongs to each real position."""
+    return real_tokens(captions).flatten().cumsum(0).view_as(captions) - 1
+
+
+def paired_mse(
+    logits: Tensor, captions: Tensor, partners: Tensor, target_logits: Tensor, targets: Tensor
+) -> Tensor:
+    """Compare target caption (b, j) with online caption (b, partners[b, j]) wherever both have a
+    token. Every pair counts the same, whatever its length."""
+    length = min(captions.shape[-1], targets.shape[-1])
+    ours = captions.take_along_dim(partners[..., None], dim=1)[..., :length]
+    both = real_tokens(ours) & real_tokens(targets[..., :length])  # (B, pairs, length)
+    our_rows = logit_rows(captions).take_along_dim(partners[..., None], dim=1)[..., :length][both]
+    their_rows = logit_rows(targets)[..., :length][both]
+    errors = (logits.index_select(0, our_rows) - target_logits[their_rows]).square().mean(dim=-1)
+    lengths = both.sum(dim=-1, keepdim=True).expand_as(both)[both]
+    return (errors / lengths).sum() / partners.numel()
+
+
+class BeamDistillation:
+    """The five strategies of CaMEL's Table II."""
+
+    def __init__(
+        self, settings: TeacherSettings, vocabulary: Vocabulary, device: torch.device
+    ) -> None:
+        self.pairing, self.vocabulary = settings.pairing, vocabulary
+        if self.pairing == "embedding-best":
+            self.clip = ClipText(settings.text_model, device)
+            self.clip_ids = self.clip.ids_of(vocabulary)
+        elif self.pairing.startswith("hungarian"):
+            self.embed = load_text_model(settings.text_model, device)
+
+    def __call__(
+        self, logits: Tensor, captions: Tensor, teacher: MeanTeacher, state: State, targets: Tensor
+    ) -> Tensor:
+        """`logits` belong to the online `captions`. `state` and `targets` are the teacher's."""
+        if self.pairing == "embedding-best":
+            return self._embedding_loss(logits, captions, targets)
+        if self.pairing.startswith("hungarian"):
+            partners = self.match(captions, targets)
+        else:  # beams come best first, so this pairs them by log-probability
+            partners = torch.arange(targets.shape[1], device=targets.device).repeat(len(targets), 1)
+        if self.pairing.endswith("best"):
+            partners, targets = partners[:, :1], targets[:, :1]
+        with torch.no_grad():
+            target_logits = teacher.target.train(teacher.settings.dropout).logits(state, targets)
+        return paired_mse(logits, captions, partners, target_logits.float(), targets)
+
+    @torch.no_grad()
+    def match(self, captions: Tensor, targets: Tensor) -> Tensor:
+        """(B, K): the online beam for each target beam, so that their meanings agree most."""
+        from scipy.optimize import linear_sum_assignment
+
+        ours, theirs = (
+            F.normalize(self.embed(self._texts(beams)).float()).unflatten(0, beams.shape[:2])
+            for beams in (captions, targets)
+        )
+        similarities = (theirs @ ours.mT).float().cpu().numpy()  # (B, K, K)
+        assigned = [linear_sum_assignment(one, maximize=True)[1].tolist() for one in similarities]
+        return torch.tensor(assigned, device=captions.device)
+
+    def _texts(self, beams: Tensor) -> list[str]:
+        return [self.vocabulary.decode(ids) for ids in beams.flatten(0, 1).tolist()]
+
+    def _embedding_loss(self, logits: Tensor, captions: Tensor, targets: Tensor) -> Tensor:
+        # A caption is discrete. So the forward pass reads its tokens, and the backward pass treats
+        # them as the model's probabilities: the straight-through estimator.
+        best, table = captions[:, 0], self.clip.table[self.clip_ids]  # (B, T), (V, text width)
+        soft = logits[logit_rows(captions)[:, 0]].softmax(dim=-1) @ table
+        nudge = (soft - soft.detach()) * (best != PAD)[..., None]
+        ours = self.clip.encode(best, self.clip_ids, nudge)
+        with torch.no_grad():
+            theirs = self.clip.encode(targets[:, 0], self.clip_ids)
+        return F.mse_loss(ours.float(), theirs.float())

@@ -1,0 +1,72 @@
+"""Choosing the checkpoint by validation CIDEr. Nothing here can reach the test split."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from capnb.captioner import Captioner
+from capnb.data.dataset import Example
+from capnb.data.words import split_words
+from capnb.features.extract import Features, chunks
+from capnb.metrics.cider import CiderD
+from capnb.metrics.endings import broken_ending_rate
+from capnb.model_files import SavedModel, save_model
+from capnb.progress import note
+from capnb.runtime import Runtime
+from capnb.training.loop import History, Row
+from capnb.training.trainer import Trainer
+
+WATCHED_IMAGES = 4  # their captions are kept in the history
+
+
+def caption_all(
+    captioner: Captioner, examples: Sequence[Example], features: Features, runtime: Runtime
+) -> dict[str, str]:
+    """One caption for each example, written once by one of the processes."""
+    written: list[tuple[str, str]] = []
+    for batch in runtime.share(chunks(examples, 50)):
+        captions = captioner.caption_features(features.read(batch))
+        written += zip((example.id for example in batch), captions, strict=True)
+    found = dict(runtime.gather(written))
+    return {example.id: found[example.id] for example in examples}
+
+
+class Selection:
+    """Saves each network whenever it beats its own best. The selected one is the run's model."""
+
+    def __init__(
+        self, start: SavedModel, examples: list[Example], features: Features, folder: Path
+    ) -> None:
+        self.start, self.examples, self.features, self.folder = start, examples, features, folder
+        self.cider = CiderD(map(split_words, example.captions) for example in examples)
+        self.best: dict[str, float] = {}
+        self.stale = 0
+
+    def review(self, trainer: Trainer, history: History) -> Row:
+        row, runtime, networks = Row(), trainer.runtime, trainer.networks()
+        selected = list(networks)[-1]
+        self.stale += 1
+        for name, network in networks.items():
+            saved = replace(self.start, model=network)
+            captioner = Captioner(saved, runtime.device)
+            captions = list(caption_all(captioner, self.examples, self.features, runtime).values())
+            scores = self.cider(range(len(captions)), [split_words(c) for c in captions])
+            row[name] = round(100 * float(scores.mean()), 3)
+            row[f"{name}_broken_endings"] = round(broken_ending_rate(captions), 3)
+            row[f"{name}_captions"] = captions[:WATCHED_IMAGES]
+            if row[name] > self.best.get(name, -1):
+                self.best[name] = row[name]
+                self.stale = 0 if name == selected else self.stale
+                if runtime.is_main:
+                    folder = self.folder if name == selected else self.folder / name
+                    save_model(saved, folder, trainer.settings.half_weights)
+        scored = ", ".join(f"{name} {row[name]:.1f}" for name in networks)
+        note(f"Step {trainer.steps}: validation CIDEr {scored}")
+        return row | {"stop": self.stale == trainer.settings.patience}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "stale": self.stale}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best, self.stale = state["best"], state["stale"]

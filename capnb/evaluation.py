@@ -97,10 +97,14 @@ def _training_facts(folder: Path) -> dict[str, Any]:
     if not (folder / "history.json").exists():
         return {}
     history = read_stamped(folder / "history.json", "history", HISTORY_VERSION)
+    penalties = history.get("length_penalties", {})
     return {
         "hardware": history["hardware"],
         "wall_seconds": round(history["seconds"], 1),
         "training_images": history["images"]["train"],
-        "validation_cider": History(validation=history["validation"]).best(),
+        "validation_cider": max(
+            penalties.values(), default=History([], history["validation"]).best()
+        ),
+        "length_penalties": penalties,
         "curves": {"train": history["train"], "validation": history["validation"]},
     }

@@ -215,6 +215,8 @@ class DecodeSettings(Settings):
     """Beams in validation, evaluation and captioning."""
     length_penalty: Weight = 0.0
     """Finished beams are ranked by log-probability over length to this power."""
+    try_penalties: tuple[Weight, ...] = ()
+    """After training, give the saved model the best of these length penalties on validation."""
 
 
 class SearchSettings(Settings):

@@ -6,7 +6,35 @@ from capnb.data.words import split_words
 
 # Words that promise another. "down", "up" and "off" are absent: they end sentences well.
 DANGLING = frozenset(
-    ["a", "an", "the", "and", "or", "of", "with", "in", "on", "at", "to", "for", "from", "by", "into", "onto", "near", "next", "while", "as", "is", "are", "its", "his", "their", "that", "'s"]
+    [
+        "a",
+        "an",
+        "the",
+        "and",
+        "or",
+        "of",
+        "with",
+        "in",
+        "on",
+        "at",
+        "to",
+        "for",
+        "from",
+        "by",
+        "into",
+        "onto",
+        "near",
+        "next",
+        "while",
+        "as",
+        "is",
+        "are",
+        "its",
+        "his",
+        "their",
+        "that",
+        "'s",
+    ]
 )
 
 

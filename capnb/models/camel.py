@@ -171,7 +171,7 @@ class Camel(CaptionModel):
             state["mask"] = regions.mask[:, None, None]
         return State(state)
 
-    def logits(self, state: State, captions: Tensor) -> Tensor:
+    def logits(self, state: State, captions: Tensor, only: Tensor | None = None) -> Tensor:
         real = real_tokens(captions)  # (B, K, T)
         counts = real.sum(dim=(1, 2))
         by_caption = Packing.of(real.flatten(0, 1))
@@ -184,7 +184,7 @@ class Camel(CaptionModel):
                 y, state.per_image[f"image{i}"], state.per_image.get("mask"), by_image
             )
             y = layer.feed_forward(y)
-        return self.output(y)
+        return self.output(y if only is None else y[only[real]])
 
     def step(self, state: State, tokens: Tensor, maps: bool = False) -> Step:
         past, mask = state.per_caption, state.per_image.get("mask")

@@ -26,8 +26,10 @@ class Ensemble(CaptionModel):
     def encode(self, regions: Regions) -> State:
         return _joined([member.encode(regions) for member in self.members])
 
-    def logits(self, state: State, captions: Tensor) -> Tensor:
-        return average([m.logits(_part(state, i), captions) for i, m in enumerate(self.members)])
+    def logits(self, state: State, captions: Tensor, only: Tensor | None = None) -> Tensor:
+        return average(
+            [m.logits(_part(state, i), captions, only) for i, m in enumerate(self.members)]
+        )
 
     def step(self, state: State, tokens: Tensor, maps: bool = False) -> Step:
         steps = [m.step(_part(state, i), tokens, maps) for i, m in enumerate(self.members)]

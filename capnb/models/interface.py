@@ -79,9 +79,12 @@ class CaptionModel(nn.Module, ABC):
         """Read each image once, however many captions will be written or scored for it."""
 
     @abstractmethod
-    def logits(self, state: State, captions: Tensor) -> Tensor:
+    def logits(self, state: State, captions: Tensor, only: Tensor | None = None) -> Tensor:
         """Teacher forcing: (B, K, T) captions → (tokens, V), a row for each of
-        `captions[captions != PAD]`, predicted from the tokens before it."""
+        `captions[captions != PAD]`, predicted from the tokens before it.
+
+        `only`, a (B, K, T) mask, asks for just some of those rows.
+        """
 
     @abstractmethod
     def step(self, state: State, tokens: Tensor, maps: bool = False) -> Step:

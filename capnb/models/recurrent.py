@@ -55,8 +55,9 @@ class RecurrentModel(CaptionModel):
             outputs.append(state.per_caption["output"])
         return torch.stack(outputs, dim=2), state
 
-    def logits(self, state: State, captions: Tensor) -> Tensor:
-        return self.predict(self.unroll(state, captions)[0][real_tokens(captions)])
+    def logits(self, state: State, captions: Tensor, only: Tensor | None = None) -> Tensor:
+        outputs, _ = self.unroll(state, captions)
+        return self.predict(outputs[real_tokens(captions) if only is None else only])
 
     def step(self, state: State, tokens: Tensor, maps: bool = False) -> Step:
         state = state if state.per_caption else self._started(state, tokens.shape[1])

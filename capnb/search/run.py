@@ -62,7 +62,8 @@ def search_cell(
         objective = SharedWeights(recipe.train, supernet, controller)
         trainer = Trainer(model, objective, recipe.train, runtime)
         history = Loop(trainer, data.train, phase, recipe.seed, folder).run(watch)
-        save_history(folder, history, data, runtime)
+        if not (folder / "history.json").exists():
+            save_history(folder, history, data, runtime, penalties={})
         if not (folder / "search.json").exists():
             _derive(phase, recipe.seed, folder)
         rows = read_stamped(folder / "search.json", "search", VERSION)["candidates"]

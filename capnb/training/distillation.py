@@ -8,28 +8,23 @@ from capnb.data.vocabulary import PAD, Vocabulary
 from capnb.models import State
 from capnb.models.interface import real_tokens
 from capnb.settings import TeacherSettings
+from capnb.training.rescoring import Rescored, rescore
 from capnb.training.teacher import MeanTeacher
 from capnb.training.text_models import ClipText, load_text_model
 
 
-def logit_rows(captions: Tensor) -> Tensor:
-    """(B, K, T): the row of the (tokens, V) logits that belongs to each real position."""
-    return real_tokens(captions).flatten().cumsum(0).view_as(captions) - 1
-
-
-def paired_mse(
-    logits: Tensor, captions: Tensor, partners: Tensor, target_logits: Tensor, targets: Tensor
-) -> Tensor:
+def paired_mse(ours: Rescored, theirs: Rescored, partners: Tensor) -> Tensor:
     """Compare target caption (b, j) with online caption (b, partners[b, j]) wherever both have a
     token. Every pair counts the same, whatever its length."""
-    length = min(captions.shape[-1], targets.shape[-1])
-    ours = captions.take_along_dim(partners[..., None], dim=1)[..., :length]
-    both = real_tokens(ours) & real_tokens(targets[..., :length])  # (B, pairs, length)
-    our_rows = logit_rows(captions).take_along_dim(partners[..., None], dim=1)[..., :length][both]
-    their_rows = logit_rows(targets)[..., :length][both]
-    errors = (logits.index_select(0, our_rows) - target_logits[their_rows]).square().mean(dim=-1)
+    length = min(ours.captions.shape[-1], theirs.captions.shape[-1])
+    captions, rows = (
+        x[..., :length].take_along_dim(partners[..., None], dim=1)
+        for x in (ours.captions, ours.rows)
+    )
+    both = real_tokens(captions) & real_tokens(theirs.captions[..., :length])  # (B, pairs, length)
+    gaps = ours.logits.index_select(0, rows[both]) - theirs.logits[theirs.rows[..., :length][both]]
     lengths = both.sum(dim=-1, keepdim=True).expand_as(both)[both]
-    return (errors / lengths).sum() / partners.numel()
+    return (gaps.square().mean(dim=-1) / lengths).sum() / partners.numel()
 
 
 class BeamDistillation:
@@ -46,20 +41,20 @@ class BeamDistillation:
             self.embed = load_text_model(settings.text_model, device)
 
     def __call__(
-        self, logits: Tensor, captions: Tensor, teacher: MeanTeacher, state: State, targets: Tensor
+        self, ours: Rescored, teacher: MeanTeacher, state: State, targets: Tensor
     ) -> Tensor:
-        """`logits` belong to the online `captions`. `state` and `targets` are the teacher's."""
+        """`state` and the (B, K, T) `targets` are the teacher's."""
         if self.pairing == "embedding-best":
-            return self._embedding_loss(logits, captions, targets)
+            return self._embedding_loss(ours, targets)
         if self.pairing.startswith("hungarian"):
-            partners = self.match(captions, targets)
+            partners = self.match(ours.captions, targets)
         else:  # beams come best first, so this pairs them by log-probability
             partners = torch.arange(targets.shape[1], device=targets.device).repeat(len(targets), 1)
         if self.pairing.endswith("best"):
             partners, targets = partners[:, :1], targets[:, :1]
         with torch.no_grad():
-            target_logits = teacher.target.train(teacher.settings.dropout).logits(state, targets)
-        return paired_mse(logits, captions, partners, target_logits.float(), targets)
+            theirs = rescore(teacher.target.train(teacher.settings.dropout), state, targets)
+        return paired_mse(ours, theirs, partners)
 
     @torch.no_grad()
     def match(self, captions: Tensor, targets: Tensor) -> Tensor:
@@ -77,11 +72,14 @@ class BeamDistillation:
     def _texts(self, beams: Tensor) -> list[str]:
         return [self.vocabulary.decode(ids) for ids in beams.flatten(0, 1).tolist()]
 
-    def _embedding_loss(self, logits: Tensor, captions: Tensor, targets: Tensor) -> Tensor:
+    def _embedding_loss(self, online: Rescored, targets: Tensor) -> Tensor:
         # A caption is discrete. So the forward pass reads its tokens, and the backward pass treats
         # them as the model's probabilities: the straight-through estimator.
-        best, table = captions[:, 0], self.clip.table[self.clip_ids]  # (B, T), (V, text width)
-        soft = logits[logit_rows(captions)[:, 0]].softmax(dim=-1) @ table
+        best, table = (
+            online.captions[:, 0],
+            self.clip.table[self.clip_ids],
+        )  # (B, T), (V, text width)
+        soft = online.logits[online.rows[:, 0]].softmax(dim=-1) @ table
         nudge = (soft - soft.detach()) * (best != PAD)[..., None]
         ours = self.clip.encode(best, self.clip_ids, nudge)
         with torch.no_grad():

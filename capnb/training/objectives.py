@@ -16,6 +16,7 @@ from capnb.models.recurrent import RecurrentModel
 from capnb.settings import ScstSettings, TrainSettings
 from capnb.training.batches import Batch, Split, drop_regions
 from capnb.training.distillation import BeamDistillation
+from capnb.training.rescoring import Rescored, rescore
 from capnb.training.teacher import MeanTeacher
 
 
@@ -62,12 +63,14 @@ class CrossEntropy(Objective):
             model.sampling_rate = min(s.sampling_max, rises * s.sampling_step)
 
 
-def policy_loss(logits: Tensor, captions: Tensor, advantage: Tensor, per_token: bool) -> Tensor:
-    """−mean(advantage · log p(caption)). Captions are (B, K, T) and advantages (B, K)."""
-    real = real_tokens(captions)  # up to and including the end token
-    weight = advantage / real.sum(dim=-1).clamp(min=1) if per_token else advantage
-    surprise = F.cross_entropy(logits, captions[real], reduction="none")  # −log p of each token
-    return (weight[..., None].expand_as(real)[real] * surprise).sum() / advantage.numel()
+def policy_loss(ours: Rescored, advantage: Tensor, per_token: bool) -> Tensor:
+    """−mean(advantage · log p(caption)), for (B, K) advantages."""
+    real = real_tokens(ours.captions)  # up to and including the end token
+    each_token = ours.logits.log_softmax(dim=-1)[ours.rows, ours.captions]  # (B, K, T)
+    log_probs = each_token.masked_fill(~real, 0).sum(dim=-1)
+    if per_token:
+        log_probs = log_probs / real.sum(dim=-1).clamp(min=1)
+    return -(advantage * log_probs).mean()
 
 
 class SelfCritical(Objective):
@@ -102,14 +105,14 @@ class SelfCritical(Objective):
         captions, rewards, baseline = self.judge(model, state, batch.images)
         advantage = rewards - baseline
         # The search kept no gradient. One teacher-forced pass scores the chosen captions again.
-        logits = model.train().logits(state, captions).float()
-        total = policy_loss(logits, captions, advantage, self.settings.per_token)
+        ours = rescore(model.train(), state, captions)
+        total = policy_loss(ours, advantage, self.settings.per_token)
         parts = {"policy": total, "reward": rewards.mean(), "baseline": baseline.mean()}
         parts["advantage"] = advantage.abs().mean()
         if teacher and self.distillation:
             with torch.no_grad():
                 state = teacher.target.eval().encode(batch.regions)
                 theirs = self.propose(teacher.target, state)
-            parts["distillation"] = self.distillation(logits, captions, teacher, state, theirs)
+            parts["distillation"] = self.distillation(ours, teacher, state, theirs)
             total = total + teacher.settings.weight * parts["distillation"]
         return Loss(total, parts)

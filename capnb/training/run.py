@@ -43,15 +43,24 @@ def train(
         trainer = Trainer(model, _objective(recipe, data, runtime), recipe.train, runtime, teacher)
         selection = Selection(saved, data.val.examples, data.val.features, folder)
         history = Loop(trainer, data.train, selection, recipe.seed, folder).run(watch)
-        save_history(folder, history, data, runtime)
+        if not (folder / "history.json").exists():
+            save_history(folder, history, data, runtime, selection.choose_length_penalty(trainer))
     return history
 
 
-def save_history(folder: Path, history: History, data: Prepared, runtime: Runtime) -> None:
-    if runtime.is_main and not (folder / "history.json").exists():
-        images = {"train": len(data.train), "val": len(data.val)}
-        facts = {"hardware": runtime.hardware(), "images": images} | asdict(history)
-        write_json(folder / "history.json", stamp("history", HISTORY_VERSION) | facts, indent=None)
+def save_history(
+    folder: Path, history: History, data: Prepared, runtime: Runtime, penalties: dict[float, float]
+) -> None:
+    """The last file of a run, and so the sign that it is complete."""
+    runtime.gather([])  # every process has seen that it is missing
+    if runtime.is_main:
+        facts = {
+            "hardware": runtime.hardware(),
+            "images": {"train": len(data.train), "val": len(data.val)},
+            "length_penalties": penalties,
+        }
+        content = stamp("history", HISTORY_VERSION) | facts | asdict(history)
+        write_json(folder / "history.json", content, indent=None)
     runtime.gather([])  # no process may read the folder before it is complete
 
 

@@ -11,7 +11,7 @@ from capnb.data.words import split_words
 from capnb.features.extract import Features, chunks
 from capnb.metrics.cider import CiderD
 from capnb.metrics.endings import broken_ending_rate
-from capnb.model_files import SavedModel, save_model
+from capnb.model_files import SavedModel, load_model, save_model
 from capnb.progress import note
 from capnb.runtime import Runtime
 from capnb.training.loop import History, Row
@@ -49,10 +49,7 @@ class Selection:
         self.stale += 1
         for name, network in networks.items():
             saved = replace(self.start, model=network)
-            captioner = Captioner(saved, runtime.device)
-            captions = list(caption_all(captioner, self.examples, self.features, runtime).values())
-            scores = self.cider(range(len(captions)), [split_words(c) for c in captions])
-            row[name] = round(100 * float(scores.mean()), 3)
+            row[name], captions = self._validate(saved, runtime)
             row[f"{name}_broken_endings"] = round(broken_ending_rate(captions), 3)
             row[f"{name}_captions"] = captions[:WATCHED_IMAGES]
             if row[name] > self.best.get(name, -1):
@@ -64,6 +61,33 @@ class Selection:
         scored = ", ".join(f"{name} {row[name]:.1f}" for name in networks)
         note(f"Step {trainer.steps}: validation CIDEr {scored}")
         return row | {"stop": self.stale == trainer.settings.patience}
+
+    def choose_length_penalty(self, trainer: Trainer) -> dict[float, float]:
+        """Try the recipe's penalties on the selected model. Returns the CIDEr of each."""
+        recipe, runtime = self.start.recipe, trainer.runtime
+        if not recipe.decode.try_penalties:
+            return {}
+        runtime.gather([])  # wait for the main process to finish saving
+        saved = load_model(self.folder)
+        recipes = {
+            penalty: recipe.replace(decode=recipe.decode.replace(length_penalty=penalty))
+            for penalty in recipe.decode.try_penalties
+        }
+        found = {
+            p: self._validate(replace(saved, recipe=r), runtime)[0] for p, r in recipes.items()
+        }
+        chosen = recipes[max(found, key=found.__getitem__)]
+        for folder in (self.folder, self.folder / "online") if runtime.is_main else ():
+            if folder.is_dir():
+                model = replace(load_model(folder), recipe=chosen)
+                save_model(model, folder, trainer.settings.half_weights)
+        return found
+
+    def _validate(self, saved: SavedModel, runtime: Runtime) -> tuple[float, list[str]]:
+        captioner = Captioner(saved, runtime.device)
+        captions = list(caption_all(captioner, self.examples, self.features, runtime).values())
+        scores = self.cider(range(len(captions)), [split_words(c) for c in captions])
+        return round(100 * float(scores.mean()), 3), captions
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "stale": self.stale}

@@ -1,0 +1,191 @@
+"""The book's plots."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from IPython.display import display
+from matplotlib.figure import Figure
+
+from capnb.book.canvas import BLUE, GREY, PALETTE, VERMILION, bundle, canvas, show
+from capnb.book.display import LIVE, legend, show_html
+from capnb.cell import ACTIVATIONS
+from capnb.data.images import ImageLike, load_image
+from capnb.progress import is_quiet
+from capnb.training import History
+
+Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+Rows = Sequence[Mapping[str, Any]]
+DASHES = ("-", "--", "-.", ":")  # so that colour is never the only cue
+
+
+def series(rows: Rows, key: str, across: str = "step") -> tuple[list[float], list[float]]:
+    return [row[across] for row in rows], [row[key] for row in rows]
+
+
+def _draw_lines(axes: Any, lines: Series, across: str, up: str) -> None:
+    for i, (name, (x, y)) in enumerate(lines.items()):
+        axes.plot(x, y, DASHES[i % 4], label=name, marker="o" if len(x) < 20 else None, ms=3)
+    axes.set(xlabel=across, ylabel=up)
+    if len(lines) > 1:
+        axes.legend()
+
+
+def lines(
+    named: Series, across: str, up: str, text: str, source: str | None = LIVE, log: bool = False
+) -> None:
+    figure, axes = canvas()
+    _draw_lines(axes, named, across, up)
+    axes.set_yscale("log" if log else "linear")
+    show(figure, f"Line plot of {up} against {across}, for {', '.join(named)}.", source, text)
+
+
+def _curves_figure(train: Rows, validation: Rows) -> Figure:
+    figure, (left, right) = canvas(2)
+    key, name = (
+        ("reward", "mean reward") if "reward" in train[0] else ("cross_entropy", "cross-entropy")
+    )
+    _draw_lines(left, {name: series(train, key)}, "update", f"training {name}")
+    networks = [n for n in ("online", "target") if validation and n in validation[0]]
+    _draw_lines(right, {n: series(validation, n) for n in networks}, "update", "validation CIDEr")
+    return figure
+
+
+_CURVES_ALT = "Two line plots over training: the objective, and CIDEr on the validation split."
+
+
+def curves(recorded: Mapping[str, Rows], text: str, source: str) -> None:
+    show(_curves_figure(recorded["train"], recorded["validation"]), _CURVES_ALT, source, text)
+
+
+class LiveCurves:
+    """Redraws one plot in place while a model trains."""
+
+    def __init__(self) -> None:
+        self.handle: Any = None
+        self.drawn_at = time.monotonic()
+
+    def __call__(self, history: History) -> None:
+        if not is_quiet() and time.monotonic() - self.drawn_at > 5:
+            self._draw(history)
+
+    def finish(self, history: History) -> None:
+        self._draw(history)
+        text = (
+            f"Training took {history.seconds:.0f} s. Best validation CIDEr: {history.best():.1f}."
+        )
+        show_html(legend(LIVE, text), text)
+
+    def _draw(self, history: History) -> None:
+        shown = bundle(_curves_figure(history.train, history.validation), _CURVES_ALT)
+        if self.handle:
+            self.handle.update(shown.pop("obj"), **shown)
+        else:
+            self.handle = display(shown.pop("obj"), display_id=True, **shown)
+        self.drawn_at = time.monotonic()
+
+
+def bars(values: Mapping[str, float], label: str, text: str, source: str | None = LIVE) -> None:
+    figure, axes = canvas(height=0.8 + 0.3 * len(values))
+    axes.bar_label(axes.barh(list(values), list(values.values())), fmt="%.3g", padding=3)
+    axes.set(xlabel=label)
+    axes.margins(x=0.1)
+    axes.invert_yaxis()
+    alt = f"Bar chart of {label}: " + ", ".join(f"{k} {v:.3g}" for k, v in values.items())
+    show(figure, alt, source, text)
+
+
+def histogram(values: Sequence[int], label: str, text: str, mark: float) -> None:
+    figure, axes = canvas(height=2.2)
+    axes.hist(values, np.arange(min(values), max(values) + 2) - 0.5, rwidth=0.9)
+    axes.axvline(mark + 0.5, color=VERMILION, linestyle="--")
+    axes.set(xlabel=label, ylabel="captions")
+    show(figure, f"Histogram of {label}.", LIVE, text)
+
+
+def scatter(
+    points: Mapping[str, tuple[float, float]], across: str, up: str, text: str, source: str = LIVE
+) -> None:
+    figure, axes = canvas(height=3.2)
+    for i, (name, point) in enumerate(points.items()):
+        axes.scatter(*point, color=PALETTE[i % 7], marker="osD^v<>PX*"[i % 10], s=55, label=name)
+    axes.set(xlabel=across, ylabel=up)
+    figure.legend(loc="outside right center", fontsize=9)
+    show(figure, f"Scatter plot of {up} against {across}, for {', '.join(points)}.", source, text)
+
+
+def as_grid(weights: Any) -> np.ndarray:
+    """(N, ...) → (√N, √N, ...). Regions are stored row by row."""
+    weights = np.asarray(weights)
+    side = round(len(weights) ** 0.5)
+    return weights.reshape(side, side, *weights.shape[1:])
+
+
+def overlay_figure(
+    images: Sequence[ImageLike], maps: Sequence[Any], titles: Sequence[str]
+) -> Figure:
+    figure, panels = canvas(len(maps), height=min(3, 6.2 / len(maps) + 0.4), squeeze=False)
+    for axes, image, weights, title in zip(panels[0], images, maps, titles, strict=True):
+        axes.imshow(load_image(image).resize((196, 196)), extent=(0, 1, 1, 0))
+        if weights is not None:
+            axes.imshow(as_grid(weights), extent=(0, 1, 1, 0), alpha=0.85)
+        axes.set_title(title)
+        axes.set_axis_off()
+    return figure
+
+
+def overlays(
+    images: Sequence[ImageLike], maps: Sequence[Any], titles: Sequence[str], text: str
+) -> None:
+    """Pictures with a value, or a colour, painted over each region."""
+    alt = f"Pictures under coloured grids, titled {', '.join(titles)}."
+    show(overlay_figure(images, maps, titles), alt, LIVE, text)
+
+
+def spreads(percentiles: Mapping[str, Sequence[Sequence[float]]], text: str, source: str) -> None:
+    """For each metric, its 5th, 25th, 50th, 75th and 95th percentile at each human rating."""
+    figure, panels = canvas(len(percentiles))
+    for axes, (name, rows) in zip(panels, percentiles.items(), strict=True):
+        keys = ("whislo", "q1", "med", "q3", "whishi")
+        boxes = [dict(zip(keys, row, strict=True)) for row in rows]
+        axes.bxp(boxes, showfliers=False, widths=0.6, medianprops={"color": VERMILION, "lw": 2})
+        axes.set(xlabel="experts' rating", title=name)
+    show(figure, "Box plots of each metric at the ratings 1 to 4.", source, text)
+
+
+def search_progress(trace: Rows, text: str, source: str = LIVE) -> None:
+    figure, (left, right) = canvas(2, height=2.5)
+    for axes, key in ((left, "reward"), (right, "entropy")):
+        axes.plot([row[key] for row in trace], color=BLUE if key == "reward" else VERMILION)
+        axes.set(xlabel="controller update", ylabel=key)
+    for i in range(1, len(trace)):
+        if trace[i].get("step") != trace[i - 1].get("step"):
+            left.axvline(i - 0.5, color=GREY, linewidth=0.7, linestyle=":")
+    show(figure, "The controller's mean reward and its entropy at each update.", source, text)
+
+
+def search_probabilities(trace: Rows, kind: str, text: str, source: str = LIVE) -> None:
+    """`kind` is "activations" or "connections". One panel for each node that has a choice."""
+    probabilities = np.array([row[kind] for row in trace])  # (updates, nodes, options)
+    nodes = range(0 if kind == "activations" else 2, probabilities.shape[1])
+    names = (
+        ACTIVATIONS if kind == "activations" else [f"reads node {i + 1}" for i in range(nodes[-1])]
+    )
+    columns = 3 if kind == "activations" else 4
+    rows = -(-len(nodes) // columns)
+    figure, panels = canvas(
+        columns, rows, 1.1 + 1.3 * rows, sharex=True, sharey=True, squeeze=False
+    )
+    for axes, node in zip(panels.flat, nodes, strict=False):
+        shares = probabilities[:, node, : len(names)].T
+        areas = axes.stackplot(range(len(trace)), shares, colors=(PALETTE * 8)[: len(names)], lw=0)
+        axes.set(title=f"node {node + 1}", ylim=(0, 1), xlim=(0, max(1, len(trace) - 1)))
+    for axes in panels.flat[len(nodes) :]:
+        axes.set_visible(False)
+    figure.legend(areas, names, loc="outside upper center", ncols=4 if kind == "activations" else 3)
+    figure.supxlabel("controller update", fontsize=10.5)
+    figure.supylabel("probability", fontsize=10.5)
+    show(
+        figure, f"Stacked areas: each node's probabilities for its {kind} over time.", source, text
+    )

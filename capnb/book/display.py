@@ -1,0 +1,118 @@
+"""Putting source code, tables and captioned pictures on the page. Text is always escaped."""
+
+import base64
+import inspect
+import io
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from html import escape
+from typing import Any
+
+from IPython.display import Markdown, display
+
+from capnb.data.images import ImageLike, load_image
+
+LIVE, RECORDED, PAPER = "Run just now", "Recorded", "Reported by the paper"
+FLICKR8K = "Flickr8k test split, photographs squashed to 224 × 224"
+
+
+def show_html(html: str, plain: str) -> None:
+    html = f'<div class="capnb tex2jax_ignore mathjax_ignore">{html}</div>'
+    display({"text/html": html, "text/plain": plain}, raw=True)
+
+
+def legend(source: str | None, text: str) -> str:
+    """The line under a figure: where it comes from, and what to see in it."""
+    label = f"<b>{escape(source)}.</b> " if source else ""
+    return f'<p class="capnb-legend" style="font-size:0.9em">{label}{escape(text)}</p>'
+
+
+def show_source(*objects: Any) -> None:
+    """The package's own code, so that the book cannot drift from it."""
+    sources = (textwrap.dedent(inspect.getsource(thing)) for thing in objects)
+    display(Markdown("```python\n" + "\n\n".join(sources) + "```"))
+
+
+def formatted(value: object, digits: int = 1) -> str:
+    if isinstance(value, float):
+        return f"{value:,.{digits}f}"
+    return "–" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+def html_table(rows: Sequence[Mapping[str, object]], digits: int = 1) -> str:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    worded = {name for name in columns if any(isinstance(row.get(name), str) for row in rows)}
+
+    def line(tag: str, cells: Mapping[str, object]) -> str:
+        return "<tr>" + "".join(
+            f'<{tag} style="text-align:{"left" if name in worded else "right"}">'
+            f"{escape(formatted(cells.get(name), digits))}</{tag}>"
+            for name in columns
+        ) + "</tr>"  # fmt: skip
+
+    head, body = line("th", {name: name for name in columns}), "".join(line("td", r) for r in rows)
+    table = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+    return f'<div style="overflow-x:auto" tabindex="0">{table}</div>'
+
+
+def table(
+    rows: Iterable[Mapping[str, object]], text: str = "", source: str | None = LIVE, digits: int = 1
+) -> None:
+    rows = list(rows)
+    plain = "\n".join(" | ".join(formatted(v, digits) for v in row.values()) for row in rows)
+    show_html(html_table(rows, digits) + legend(source, text), plain)
+
+
+def data_uri(source: ImageLike, side: int = 224, square: bool = False) -> str:
+    image = load_image(source).copy()
+    image = image.resize((side, side)) if square else image
+    image.thumbnail((side, side))
+    image.save(content := io.BytesIO(), "JPEG", quality=82)
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+def html_cards(images: Sequence[ImageLike], captions: Mapping[str, Sequence[str]]) -> str:
+    cards = []
+    for i, image in enumerate(images):
+        lines = "".join(
+            f'<div style="margin-top:4px">{f"<b>{escape(label)}:</b> " * bool(label)}{escape(texts[i])}</div>'
+            for label, texts in captions.items()
+        )
+        cards.append(
+            f'<div style="flex:1 1 140px;max-width:224px;font-size:0.88em;line-height:1.3">'
+            f'<img src="{data_uri(image)}" alt="Picture {i + 1}, described in the text below it" '
+            f'style="height:140px;max-width:100%;object-fit:contain;border-radius:4px">{lines}</div>'
+        )
+    return f'<div style="display:flex;flex-wrap:wrap;gap:14px">{"".join(cards)}</div>'
+
+
+def show_captions(
+    images: Iterable[ImageLike],
+    captions: Sequence[str] | Mapping[str, Sequence[str]],
+    text: str = "",
+    source: str | None = LIVE,
+) -> None:
+    """Pictures with a caption each, or with several under labels."""
+    labelled = captions if isinstance(captions, Mapping) else {"": captions}
+    plain = "\n".join(caption for texts in labelled.values() for caption in texts)
+    show_html(html_cards(list(images), labelled) + legend(source, text), plain)
+
+
+class _Unanswered(Exception):
+    pass
+
+
+def check_answer(check: Callable[[Any], None], answer: Callable[..., Any]) -> None:
+    """Run an exercise's check. An answer that returns nothing has not been written yet."""
+
+    def written(*arguments: Any) -> Any:
+        if (result := answer(*arguments)) is None:
+            raise _Unanswered
+        return result
+
+    try:
+        check(written)
+    except _Unanswered:
+        print(f"Write {answer.__name__}, then run this cell again.")
+    else:
+        print("Correct.")

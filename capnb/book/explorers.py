@@ -1,0 +1,164 @@
+"""Figures that respond without a kernel. The models run here; the scripts in `static/` only draw.
+
+Each starts as a plain table, which is what GitHub and an untrusted notebook show.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from capnb.book.diagrams import cell_layout
+from capnb.book.display import LIVE, data_uri, html_cards, html_table, legend, show_html
+from capnb.captioner import Captioner
+from capnb.cell import ACTIVATIONS, Cell
+from capnb.data.images import ImageLike
+from capnb.data.vocabulary import END, PAD
+from capnb.data.words import split_words
+from capnb.decoding import attention_maps, beam_search, greedy
+from capnb.metrics.cider_plain import Rarity, earnings
+from capnb.metrics.reward import Reward
+from capnb.models import Camel, Regions
+
+STATIC = Path(__file__).parent / "static"
+Rows = Sequence[Mapping[str, Any]]
+
+
+def explorer_html(kind: str, data: Any, fallback: str) -> str:
+    """The data travels in an escaped attribute, so no caption can end a script or open a tag."""
+    common, own, style = (
+        (STATIC / f).read_text("utf-8") for f in ("common.js", f"{kind}.js", "explorers.css")
+    )
+    payload = escape(json.dumps(data, separators=(",", ":"), allow_nan=False))
+    return (
+        f'<div class="capnb-explorer" data-kind="{kind}" data-explorer="{payload}">{fallback}</div>'
+        f"<style>{style}</style><script>(() => {{\n{common}\n{own}\n}})();</script>"
+    )
+
+
+def _show(kind: str, data: Any, fallback: str, text: str, source: str = LIVE) -> None:
+    show_html(explorer_html(kind, data, fallback) + legend(source, text), text)
+
+
+def _rounded(values: torch.Tensor) -> Any:
+    return values.double().round(decimals=3).tolist()
+
+
+def _steps(captioner: Captioner) -> int:
+    return captioner.recipe.text.max_length + 1
+
+
+@torch.no_grad()
+def attention(captioner: Captioner, images: Sequence[ImageLike], text: str) -> None:
+    model, pictures = captioner.model, list[dict[str, Any]]()
+    for image, features in zip(images, captioner.backbone(images), strict=True):
+        state, decode = captioner.encode([features]), captioner.recipe.decode
+        found = beam_search(
+            model, state, decode.beam_size, _steps(captioner), decode.length_penalty
+        )
+        ids = found.tokens[0, 0][found.tokens[0, 0] != PAD]
+        maps = attention_maps(model, state, ids[None, None])
+        picture = {name: _rounded(values[0, 0]) for name, values in maps.items()}
+        picture["words"] = [captioner.vocabulary.decode([i]) or "<end>" for i in ids.tolist()]
+        if isinstance(model, Camel):
+            shares = model.memory_share(Regions.stack([features]).to(captioner.device))
+            picture["memory"] = _rounded(shares[0].mean(dim=-1))
+        pictures.append(picture | {"image": data_uri(image, 280, square=True)})
+    first, side = pictures[0], round(len(features) ** 0.5)
+    peaks = np.array(first["attention"]).mean(axis=(1, 2)).argmax(axis=-1).tolist()
+    rows = [
+        {"word": word, "looked most at row": peak // side + 1, "column": peak % side + 1}
+        for word, peak in zip(first["words"], peaks, strict=True)
+    ]
+    fallback = html_cards(images[:1], {"": [" ".join(first["words"])]}) + html_table(rows)
+    _show("attention", {"pictures": pictures, "side": side}, fallback, text)
+
+
+def beam_tree(
+    captioner: Captioner, image: ImageLike, text: str, sizes: Sequence[int] = (3, 1, 2, 4)
+) -> None:
+    state, searches = captioner.encode(captioner.backbone([image])), {}
+    steps: list[list[dict[str, Any]]] = []
+
+    def watch(*columns: torch.Tensor) -> None:
+        steps.append([
+            {"score": round(score, 2), "parent": parent, "ended": token in (END, PAD),
+             "word": "<end>" if token == END else captioner.vocabulary.decode([token])}
+            for score, parent, token in zip(*(column[0].tolist() for column in columns), strict=True)
+        ])  # fmt: skip
+
+    rows = []
+    for size in sizes:
+        searches[size] = steps = []
+        found = beam_search(captioner.model, state, size, _steps(captioner), watch=watch)
+        caption = captioner.vocabulary.decode(found.tokens[0, 0].tolist())
+        rows.append({"beams": size, "best caption": caption, "log p": float(found.log_probs[0, 0])})
+    data = {"image": data_uri(image), "searches": searches, "first": sizes[0]}
+    _show("beam", data, html_cards([image], {}) + html_table(rows, 2), text)
+
+
+def teacher(validation: Rows, images: Sequence[ImageLike], text: str) -> None:
+    """`images` are the first of the validation split, whose captions the history keeps."""
+    last = {name: validation[-1][f"{name}_captions"] for name in ("online", "target")}
+    data = {"rows": list(validation), "images": [data_uri(image, 160) for image in images]}
+    _show("teacher", data, html_cards(images, last), text)
+
+
+def rewards(
+    captioner: Captioner,
+    images: Sequence[ImageLike],
+    numbers: Sequence[int],
+    reward: Reward,
+    text: str,
+) -> None:
+    """`numbers` are the images' places in the references that `reward` was built from."""
+    model, state = captioner.model, captioner.encode(captioner.backbone(images))
+    beams, first = (
+        beam_search(model, state, 5, _steps(captioner)),
+        greedy(model, state, _steps(captioner)),
+    )
+    earned, greedy_earned = reward(numbers, beams.tokens), reward(numbers, first.tokens)
+    pictures = [
+        {
+            "image": data_uri(image, 160),
+            "captions": [captioner.vocabulary.decode(ids) for ids in beams.tokens[i].tolist()],
+            "rewards": _rounded(earned[i]),
+            "log_probs": _rounded(beams.log_probs[i]),
+            "greedy": _rounded(greedy_earned[i, 0]),
+        }
+        for i, image in enumerate(images)
+    ]
+    rows = [
+        {"caption": caption, "reward": value, "advantage": value - float(earned[0].mean())}
+        for caption, value in zip(pictures[0]["captions"], pictures[0]["rewards"], strict=True)
+    ]
+    _show("rewards", {"pictures": pictures}, html_cards(images[:1], {}) + html_table(rows, 2), text)
+
+
+def cider(candidates: Sequence[str], references: Sequence[str], rarity: Rarity, text: str) -> None:
+    theirs, scored, rows = [split_words(reference) for reference in references], [], []
+    for caption in candidates:
+        earned = earnings(split_words(caption), theirs, rarity)
+        grams = [
+            {"words": g, "points": 100 * v, "rarity": round(rarity(g), 2)}
+            for g, v in earned.items()
+        ]
+        scored.append({"caption": caption, "grams": grams})
+        best = " ".join(max(earned, key=earned.__getitem__)) if any(earned.values()) else None
+        rows.append({"caption": caption, "CIDEr": 100.0 * sum(earned.values()), "earns most": best})
+    _show("cider", {"candidates": scored, "references": theirs}, html_table(rows), text)
+
+
+def search(trace: Rows, text: str, source: str = LIVE) -> None:
+    cells = [Cell(**row["favourite"]) for row in trace]
+    layouts = [[places[node] for node in sorted(places)] for places in map(cell_layout, cells)]
+    rows = [
+        {"update": i + 1, "entropy": trace[i]["entropy"], "favourite cell": str(cells[i])}
+        for i in sorted({0, len(trace) // 2, len(trace) - 1})
+    ]
+    data = {"trace": list(trace), "layouts": layouts, "activations": ACTIVATIONS}
+    _show("search", data, html_table(rows, 2), text, source)

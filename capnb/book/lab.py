@@ -1,0 +1,127 @@
+"""A chapter's profile: its data, its recipes, and the runs that chapters share."""
+
+import functools
+import os
+import shlex
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from capnb.book import charts
+from capnb.captioner import Captioner, load_captioner
+from capnb.cell import Cell
+from capnb.data.dataset import Dataset, Example
+from capnb.data.load import load_dataset
+from capnb.errors import CapnbError
+from capnb.features import extract_features
+from capnb.files import PathLike, cache_folder, json_digest
+from capnb.recipe import Recipe, load_recipe, parse_changes
+from capnb.runtime import choose_device
+from capnb.search import SearchResult, search_cell
+from capnb.search.run import with_cell
+from capnb.training import History, train
+
+Changes = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    history: History
+
+    @functools.cached_property
+    def captioner(self) -> Captioner:
+        return load_captioner(self.folder, "cpu")  # the chapters look at its tensors
+
+
+class Lab:
+    def __init__(self, profile: str, data: PathLike | None, changes: Changes) -> None:
+        profiles = tomllib.loads(Path(__file__).with_name("profiles.toml").read_text("utf-8"))
+        if profile not in profiles:
+            raise CapnbError(f"The profiles are {', '.join(profiles)}; there is no {profile!r}.")
+        self.profile, self._settings, self._changes = profile, profiles[profile], changes
+        self._data = "scenes" if profile == "quick" else data or self._settings.get("data")
+        if not self._data:
+            raise CapnbError(f"The {profile} profile needs its data's folder: set CAPNB_DATA.")
+        self.runs = Path(os.environ.get("CAPNB_RUNS") or cache_folder() / "runs") / profile
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        return load_dataset(self._data, warn=False)
+
+    @property
+    def knows_the_truth(self) -> bool:
+        return self.dataset.format == "drawn"
+
+    def recipe(self, part: str, changes: Changes | None = None, brief: bool = False) -> Recipe:
+        """The profile's recipe for a part. All its models share CaMEL's features and tokens."""
+        recipe = load_recipe(self._settings["recipes"][part])
+        camel = load_recipe(self._settings["recipes"]["camel"])
+        shared = {"backbone": camel.backbone.model_dump(), "text.tokens": camel.text.tokens}
+        asked = {k: v for k, v in self._changes.items() if recipe.search or "search." not in k}
+        changes = (self._settings["brief"] if brief else {}) | (changes or {}) | asked
+        return load_recipe(recipe, changes if recipe.start_from else shared | changes)
+
+    def features(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        recipe = self.recipe("camel")
+        found = extract_features(examples, recipe.backbone, on_the_fly=recipe.data.on_the_fly)
+        return found.read(examples)
+
+    def train(
+        self,
+        part: str,
+        changes: Changes | None = None,
+        start: Run | None = None,
+        brief: bool = False,
+        plot: bool = False,
+    ) -> Run:
+        """Train a part, or load it if another chapter already has."""
+        changes = (changes or {}) | ({"start_from": str(start.folder)} if start else {})
+        return self.train_recipe(part, self.recipe(part, changes, brief), plot)
+
+    def train_cell(self, cell: Cell | str) -> Run:
+        """A brief run of Show and Tell around one cell, with the search's settings."""
+        return self.train_recipe("cell", with_cell(self.recipe("search", brief=True), cell))
+
+    def train_recipe(self, name: str, recipe: Recipe, plot: bool = False) -> Run:
+        folder = self.folder_for(name, recipe)
+        self._say_if_done(folder, "history.json")
+        live = charts.LiveCurves() if plot else None
+        history = train(recipe, self.dataset, folder, watch=live)
+        if live:
+            live.finish(history)
+        return Run(folder, history)
+
+    def search(self) -> SearchResult:
+        folder = self.folder_for("search", recipe := self.recipe("search"))
+        self._say_if_done(folder, "cell.json")
+        return search_cell(recipe, self.dataset, folder)
+
+    def folder_for(self, name: str, recipe: Recipe) -> Path:
+        """A changed setting gets a new folder, so readers can experiment freely."""
+        start = Path(recipe.start_from).name if recipe.start_from else None
+        fields = recipe.model_dump(mode="json") | {"start_from": start}
+        return self.runs / f"{name}-{json_digest([fields, self.dataset.digest()])[:8]}"
+
+    @staticmethod
+    def _say_if_done(folder: Path, last_file: str) -> None:
+        if (folder / last_file).exists():
+            print(f"The run {folder.name} finished earlier on this machine, and is reused.")
+
+
+def begin(
+    profile: str | None = None, data: PathLike | None = None, changes: Changes | None = None
+) -> Lab:
+    """Start a chapter. What is not given comes from CAPNB_PROFILE, CAPNB_DATA and CAPNB_SET."""
+    asked = parse_changes(shlex.split(os.environ.get("CAPNB_SET", ""))) | (changes or {})
+    profile = profile or os.environ.get("CAPNB_PROFILE") or "quick"
+    lab = Lab(profile, data or os.environ.get("CAPNB_DATA"), asked)
+    backbone = lab.recipe("camel").backbone
+    print(
+        f"Profile {profile}, on {choose_device()}, with {backbone.name} at {backbone.image_size} px."
+    )
+    return lab

@@ -1,0 +1,49 @@
+mount("attention", ({ pictures, side }) => {
+  const shape = pictures[0].attention[0]; // [decoder layer][encoder level][region]
+  const options = (count) => ["mean of all", ...range(count).map((i) => i + 1)];
+  const which = chooser("Picture", range(pictures.length).map((i) => i + 1), load);
+  const layer = chooser("Decoder layer", options(shape.length), draw);
+  const level = chooser("Encoder level", options(shape[0].length), draw);
+  const [words, gauges, said] = [el("div", { class: "cx-chips" }), el("div"), status()];
+  const cells = range(side * side).map(() => el("span"));
+  const image = picture(pictures[0].image);
+  const grid = el("div", { class: "cx-veil", style: `grid-template-columns:repeat(${side},1fr)` }, cells);
+  const chosen = (list, control) => (control.value ? [list[control.value - 1]] : list);
+  let word = 0;
+
+  function load() {
+    const shown = pictures[which.value];
+    image.src = shown.image;
+    word = Math.min(2, shown.words.length - 1);
+    words.replaceChildren(...chips(shown.words, (i) => { word = i; draw(); }, word));
+    draw();
+  }
+
+  function draw() {
+    const shown = pictures[which.value];
+    const maps = chosen(shown.attention[word], layer).flatMap((levels) => chosen(levels, level));
+    const weights = cells.map((_, region) => mean(maps.map((map) => map[region])));
+    const peak = Math.max(...weights);
+    const at = weights.indexOf(peak);
+    cells.forEach((cell, region) => { cell.style.opacity = 0.8 * (1 - weights[region] / peak); });
+    said.textContent = `For “${shown.words[word]}”, the brightest region is in row ${Math.floor(at / side) + 1}, ` +
+      `column ${(at % side) + 1}. It has ${(100 * peak).toFixed(0)}% of the attention.`;
+    gauges.replaceChildren();
+    if (!shown.memory) return;
+    const gates = range(shape[0].length).map((i) => mean(chosen(shown.gates[word], layer).map((g) => g[i])));
+    gauges.append(
+      el("b", {}, "Mesh gates for this word"),
+      ...gates.map((gate, i) => bar(`level ${i + 1}`, gate, gate.toFixed(2))),
+      el("b", {}, "Encoder attention spent on memory"),
+      ...shown.memory.map((share, i) => bar(`layer ${i + 1}`, share, `${(100 * share).toFixed(0)}%`, "orange")),
+    );
+  }
+
+  load();
+  const controls = [pictures.length > 1 && which, shape.length > 1 && layer, shape[0].length > 1 && level];
+  return [
+    row(controls.filter(Boolean).map((control) => control.node)),
+    words,
+    row(el("div", { class: "cx-picture" }, image, grid), panel(said, gauges)),
+  ];
+});

@@ -1,0 +1,26 @@
+"""Scoring a model's own captions again, this time with a gradient."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from capnb.models import CaptionModel, State
+from capnb.models.interface import real_tokens, shift_right
+
+
+@dataclass(frozen=True)
+class Rescored:
+    captions: Tensor  # (B, K, T)
+    logits: Tensor  # (distinct prefixes, V)
+    rows: Tensor  # (B, K, T): the row of `logits` that predicts each token
+
+
+def rescore(model: CaptionModel, state: State, captions: Tensor) -> Rescored:
+    """Beams mostly begin alike, and equal prefixes have equal logits. So the output layer, which
+    is most of the decoder's cost, runs once for each distinct prefix."""
+    inputs, real = shift_right(captions), real_tokens(captions)
+    alike = (inputs[:, :, None] == inputs[:, None]).cumprod(dim=-1)  # (B, K, K, T)
+    first = alike.argmax(dim=2)  # (B, K, T): the first caption with this prefix
+    is_first = real & (alike.cumsum(dim=2).diagonal(dim1=1, dim2=2).mT == 1)
+    rows = (is_first.flatten().cumsum(0).view_as(captions) - 1).gather(1, first)
+    return Rescored(captions, model.logits(state, captions, only=is_first).float(), rows)

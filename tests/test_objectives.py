@@ -1,0 +1,142 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from toys import make_model, make_regions
+
+from capnb import CapnbError
+from capnb.data.vocabulary import END, PAD, Vocabulary
+from capnb.runtime import Runtime
+from capnb.settings import TeacherSettings, TextSettings, TrainSettings
+from capnb.training.batches import Batch
+from capnb.training.distillation import BeamDistillation
+from capnb.training.objectives import CrossEntropy, policy_loss
+from capnb.training.rescoring import Rescored, rescore
+from capnb.training.teacher import MeanTeacher
+from capnb.training.trainer import Trainer, learning_rate
+
+close, CPU = torch.testing.assert_close, torch.device("cpu")
+OURS = torch.tensor([[[4, 5, 6, END], [7, END, PAD, PAD]]])
+ROWS = torch.tensor([[[0, 1, 2, 3], [4, 5, 5, 5]]])
+THEIRS = torch.tensor([[[7, END, PAD], [4, 5, END]]])
+
+
+def test_a_step_equals_plain_adam_and_a_plain_moving_average():
+    model, settings = make_model("camel-mesh").double(), TrainSettings(label_smoothing=0.1)
+    teacher = MeanTeacher(
+        make_model("camel-mesh", seed=1).double(), TeacherSettings(decay=0.9, weight=0.5)
+    )
+    plain, plain_target = copy.deepcopy(model), copy.deepcopy(teacher.target)
+    regions = type(make_regions())(make_regions([4]).features.double())
+    trainer = Trainer(model, CrossEntropy(settings), settings, Runtime(), teacher)
+    adam = torch.optim.Adam(plain.parameters(), 1e-4, (0.9, 0.98), foreach=False)
+    for _ in range(2):
+        logged = trainer.step([(Batch([0], regions, F.pad(OURS, (0, 2))), 1.0)], rate=1e-4)
+        ours, theirs = (
+            torch.cat([m.logits(m.encode(regions), c[c != PAD][None, None]) for c in OURS[0]])
+            for m in (plain, plain_target)
+        )
+        loss = (
+            F.cross_entropy(ours, OURS[OURS != PAD], label_smoothing=0.1)
+            + 0.5 * ((ours - theirs) ** 2).mean()
+        )
+        adam.zero_grad()
+        loss.backward()
+        adam.step()
+        for target, online in zip(plain_target.parameters(), plain.parameters(), strict=True):
+            target.copy_(0.9 * target + 0.1 * online.detach())
+        assert float(logged["loss"]) == pytest.approx(loss.item(), rel=1e-5)
+    close(model.state_dict(), plain.state_dict(), atol=1e-6, rtol=0)
+    close(teacher.target.state_dict(), plain_target.state_dict(), atol=1e-6, rtol=0)
+    assert all(parameter.grad is None for parameter in teacher.target.parameters())
+
+
+def test_the_schedule_is_the_transformers():
+    settings = TrainSettings(learning_rate=(512 * 10_000) ** -0.5, warmup=10_000)
+    for step in (1, 500, 10_000, 90_000):
+        expected = 512**-0.5 * min(step**-0.5, step * 10_000**-1.5)
+        assert learning_rate(settings, step, 100_000) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("per_token", [True, False])
+def test_the_policy_loss_weighs_each_captions_log_probability(per_token):
+    logits = torch.randn(6, 11, requires_grad=True)  # a row for each token, END too, and none after
+    picked = logits.log_softmax(-1)[range(6), OURS[OURS != PAD]]
+    first, second = (part.mean() if per_token else part.sum() for part in picked.split([4, 2]))
+    loss = policy_loss(Rescored(OURS, logits, ROWS), torch.tensor([[0.3, -0.1]]), per_token)
+    close(loss, -(0.3 * first - 0.1 * second) / 2)
+    (gradient,) = torch.autograd.grad(loss, logits)
+    assert gradient[3, END] < 0 < gradient[5, END]
+
+
+@pytest.mark.parametrize("name", ["camel-mesh", "xlan-cell"])
+def test_sharing_prefixes_changes_neither_the_loss_nor_its_gradient(name):
+    model, advantage = make_model(name), torch.randn(3, 6)
+    captions = torch.randint(4, 6, (3, 6, 5))
+    captions[:, ::2, 2:] = torch.tensor([END, PAD, PAD])
+    state, real = model.encode(make_regions()), captions != PAD
+    shared = rescore(model, state, captions)
+    surprise = F.cross_entropy(model.logits(state, captions), captions[real], reduction="none")
+    plain = (surprise * advantage[..., None].expand_as(real)[real]).sum() / 18
+    losses = policy_loss(shared, advantage, per_token=False), plain
+    assert len(shared.logits) < real.sum() - 15
+    close(*losses)
+    close(*(torch.autograd.grad(x, [*model.parameters()], retain_graph=True) for x in losses))
+
+
+def test_equal_rewards_give_no_gradient():
+    logits, rewards = torch.randn(6, 11, requires_grad=True), torch.full((1, 2), 0.7)
+    policy_loss(Rescored(OURS, logits, ROWS), rewards - rewards.mean(), True).backward()
+    assert not logits.grad.any()
+
+
+def distil(pairing, text_model="", tokens="bpe"):
+    vocabulary = Vocabulary.build(
+        ["dog dog dog runs runs fast cat"], TextSettings(tokens=tokens, min_count=1)
+    )
+    settings = TeacherSettings(pairing=pairing, text_model=text_model)
+    model, teacher = make_model("camel", 8), MeanTeacher(make_model("camel", 8, seed=1), settings)
+    states = [m.encode(make_regions([4])) for m in (model, teacher.target)]
+    loss = BeamDistillation(settings, vocabulary, CPU)(
+        rescore(model, states[0], OURS), teacher, states[1], THEIRS
+    )
+
+    def mse(i, j):
+        a, b = (
+            model.logits(states[0], OURS[:, [i]]),
+            teacher.target.logits(states[1], THEIRS[:, [j]]),
+        )
+        return F.mse_loss(a[: len(b)], b[: len(a)])
+
+    return loss, mse, model
+
+
+@pytest.mark.parametrize(
+    ("pairing", "pairs"),
+    [
+        ("best", [(0, 0)]),
+        ("all", [(0, 0), (1, 1)]),
+        ("hungarian-best", [(1, 0)]),
+        ("hungarian-all", [(1, 0), (0, 1)]),
+    ],
+)
+def test_each_pairing_compares_the_right_beams(pairing, pairs, tiny_clip):
+    loss, mse, _ = distil(pairing, f"clip:{tiny_clip['vit']}")
+    close(loss, sum(mse(i, j) for i, j in pairs) / len(pairs))
+
+
+def test_the_small_text_model_matches_by_meaning():
+    loss, mse, _ = distil("hungarian-best", "sentence-transformers/all-MiniLM-L6-v2", "words")
+    close(loss, mse(1, 0))
+
+
+def test_the_embedding_loss_is_clips_own_and_has_a_gradient(tiny_clip):
+    from capnb.training.text_models import ClipText
+
+    loss, _, model = distil("embedding-best", name := f"clip:{tiny_clip['vit']}")
+    close(loss, F.mse_loss(*ClipText(name, CPU)(["dog runs cat", "fast"])))
+    loss.backward()
+    assert model.output.weight.grad.any()
+    with pytest.raises(CapnbError, match="text.tokens=bpe"):
+        distil("embedding-best", name, "words")

@@ -1,0 +1,192 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import capnb
+from capnb import CapnbError, CapnbWarning
+from capnb.data.scenes import UNSEEN, absent_things, make_scenes, scene_of
+
+TRUTH = {"007.jpg": ["NA", 'A "café", open; late'], "b c.jpg": ["A dog runs ."]}
+PAIRS = [(name, caption) for name, captions in TRUTH.items() for caption in captions]
+LAYOUTS = {
+    "captions_train2014.json": json.dumps({
+        "images": [{"id": i, "file_name": name} for i, name in enumerate(TRUTH)],
+        "annotations": [{"image_id": list(TRUTH).index(n), "caption": c} for n, c in PAIRS],
+    }),
+    "dataset_flickr8k.json": json.dumps({"images": [
+        {"filename": n, "split": "restval", "sentences": [{"raw": c} for c in some]} for n, some in TRUTH.items()
+    ]}),
+    "results_20130124.token": "".join(f"{n}#{i}\t{c}\n" for i, (n, c) in enumerate(PAIRS)),
+    "captions.txt": 'image,caption\n007.jpg,NA\n007.jpg,"A ""café"", open; late"\nb c.jpg,A dog runs .\n',
+    "results.csv": 'image_name| comment_number| comment\n007.jpg| 0| NA\n007.jpg| 1| A "café", open; late\nb c.jpg| 0   A dog runs .\n',
+    "wide.tsv": 'Caption 1\tPhoto\tCaption 2\nNA\t007\tA "café", open; late\nA dog runs .\tB C.JPG\t\n',
+    "foreign.csv": 'Bild;Nr;Beschreibung\n007.jpg;1;NA\n007.jpg;2;"A ""café"", open; late"\nb c.jpg;3;A dog runs .\n',
+    "metadata.jsonl": "".join(json.dumps({"file_name": f"images/{n}", "text": c}) + "\n" for n, c in TRUTH.items()),
+    "metadata.csv": 'file_name,text\nimages\\007.jpg,NA\nimages/007.jpg,A "café", open; late\n./images/b c.jpg,A dog runs .',
+}  # fmt: skip
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def load(path, **options):
+    return capnb.load_dataset(path, warn=False, **options)
+
+
+def by_file(dataset):
+    return {example.image.name: list(example.captions) for example in dataset.examples}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_every_layout_as_a_file_and_as_a_folder(tmp_path, name, encoding):
+    content = LAYOUTS[name].replace("\n", "\r\n").encode(encoding)
+    write(tmp_path, {name: content} | {f"images/{image}": image for image in TRUTH})
+    assert by_file(load(tmp_path / name)) == by_file(load(tmp_path)) == TRUTH
+
+
+def test_text_beside_each_image(tmp_path):
+    write(tmp_path, {name: name for name in [*TRUTH, "alone.png", "__MACOSX/._007.jpg"]})
+    write(tmp_path, {"007.txt": "\n\n".join(TRUTH["007.jpg"]), "b c.jpg.txt": "A dog runs .\n"})
+    assert by_file(dataset := load(tmp_path)) == TRUTH
+    assert dataset.problems == {"images with no caption": ["alone.png"]}
+
+
+words = st.sampled_from(
+    ["a", "dog", "NA", "null", "007", "café", "Straße", "“hi”", '"', ",", ";", "|", "#", "'s", "€5"]
+)
+
+
+@given(
+    rows=st.lists(
+        st.tuples(
+            st.sampled_from(["007", "1e3", "a b.jpg", "é.PNG"]),
+            st.lists(words, min_size=1, max_size=6).map(" ".join),
+        ),
+        min_size=1,
+        max_size=6,
+    ),
+    separator=st.sampled_from(",;\t|"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    header=st.sampled_from([("image", "caption"), ("IMAGE", "Caption"), ("File Name", " text ")]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    order=st.permutations([0, 1, 2]),
+    above=st.sampled_from([[], [["My photos, 2024"], []], [["", "", ""]]]),
+)
+def test_however_a_table_is_saved_it_reads_the_same(
+    tmp_path, rows, separator, encoding, line_end, header, quoting, order, above
+):
+    table = csv.writer(
+        text := io.StringIO(), delimiter=separator, lineterminator=line_end, quoting=quoting
+    )
+    table.writerows(above)
+    for row in [(*header, "rating"), *((*row, "3") for row in rows)]:
+        table.writerows([[row[i] for i in order], []])
+    write(tmp_path, {"c.csv": text.getvalue().encode(encoding)})
+    assert load(tmp_path / "c.csv").references() == {
+        n: [c for m, c in rows if m == n] for n, _ in rows
+    }
+
+
+@given(
+    st.sampled_from(list(LAYOUTS)), st.integers(0, 300), st.integers(0, 20), st.binary(max_size=4)
+)
+def test_a_damaged_file_loads_or_is_refused_by_name(tmp_path, name, start, length, noise):
+    content = LAYOUTS[name].encode()
+    write(tmp_path, {name: content[:start] + noise + content[start + length :]})
+    try:
+        assert len(load(tmp_path / name))
+    except CapnbError as error:
+        assert name in str(error)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('image,caption\na.jpg,ok\nb.jpg,"never closed\nc.jpg,x\n', "line 3: a quote"),
+        ('image,caption\na.jpg,"open\nb.jpg,shut"\n', "line 2: a quote"),
+        ("caption,image\nA dog, running,a.jpg\n", "line 2: .*more than"),
+        ("image,caption\n,A dog\n", "line 2: .*names no image"),
+        ("image,text,description\na.jpg,x,y\n", "line 1: .*--caption-column"),
+        ("a.jpg,a dog,un chien\n", "line 1: .*Add a header"),
+        ("image,caption,split\na.jpg,x,holdout\n", "line 2: the split 'holdout'"),
+        ("image,caption\na.jpg," + "x" * 10_001, "line 2: .*limit is 10,000"),
+        ('{"file_name": "a.jpg", "text": "x"}\n{"file_name": \n', "line 3: not valid JSON"),
+        ("", "empty"),
+    ],
+    ids=range(10),
+)
+def test_what_is_ambiguous_names_its_cause_and_line(tmp_path, content, message):
+    with pytest.raises(CapnbError, match=message):
+        load(write(tmp_path, {"c.txt": content}) / "c.txt")
+
+
+def test_columns_and_encodings_can_be_named(tmp_path):
+    write(tmp_path, {"c.csv": "фото,en,ru\n1,a dog,собака\n".encode("cp1251")})
+    found = load(tmp_path / "c.csv", encoding="cp1251", image_column="фото", caption_column="RU")
+    assert found.references() == {"1": ["собака"]}
+
+
+def test_problems_are_counted_and_nothing_is_dropped(tmp_path):
+    rows = "image,caption,split\na.jpg,x,train\na.jpg,x,test\nb.jpg,,val\ngone.jpg,y,train\nc.jpg,z,train\n"
+    write(tmp_path, {"c.csv": rows, "a.jpg": "a", "b.jpg": "same", "c.jpg": "same"})
+    with pytest.warns(CapnbWarning, match="missing images: 1"):
+        dataset = capnb.load_dataset(tmp_path)
+    assert [example.split for example in dataset.examples] == ["test", "val", "train", "train"]
+    assert dataset.problems == {
+        "duplicate captions": ["c.csv line 3"],
+        "empty captions": ["c.csv line 4"],
+        "missing images": ["gone.jpg"],
+        "images shared between splits": ["a.jpg, kept in test", "b.jpg = c.jpg"],
+    }
+
+
+def test_one_name_in_two_folders_is_two_images(tmp_path):
+    for split in ("train", "validation"):
+        write(
+            tmp_path,
+            {f"{split}/metadata.csv": f"file_name,text\n1.jpg,{split}", f"{split}/1.jpg": split},
+        )
+    found = [(e.id, e.split, *e.captions) for e in load(tmp_path).examples]
+    assert found == [("train/1.jpg", "train", "train"), ("validation/1.jpg", "val", "validation")]
+    with pytest.raises(CapnbError, match="could be .*train.* or .*validation"):
+        load(write(tmp_path, {"c.csv": "1.jpg,which"}) / "c.csv")
+
+
+def test_made_splits_are_stable_by_image(tmp_path):
+    def splits(numbers):
+        write(tmp_path, {"c.csv": "".join(f"{i}.jpg,a\n{i}.jpg,b\n" for i in numbers)})
+        return {example.id: example.split for example in load(tmp_path / "c.csv").examples}
+
+    few, more = splits(range(300)), splits(reversed(range(600)))
+    assert few.items() < more.items() and 440 < list(more.values()).count("train") < 520
+    assert sorted(splits(range(3)).values()) == ["test", "train", "val"]
+
+
+def test_the_two_flickr8k_files_agree(real_data):
+    official, kaggle = (
+        load(real_data / "flickr8k"),
+        load(real_data / "flickr8k-kaggle" / "captions.txt"),
+    )
+    assert [len(official.split(name)) for name in ("train", "val", "test")] == [6000, 1000, 1000]
+    assert official.problems["missing images"] == ["2258277193_586949ec62.jpg.1"]
+    assert {e.id: list(e.captions) for e in official.examples if e.image} == kaggle.references()
+
+
+def test_scenes_tell_the_truth_and_hold_combinations_back():
+    for example in make_scenes({"train": 30, "test": 10}).examples:
+        scene = scene_of(example.id)
+        assert len(set(example.captions)) == 5
+        assert not any(absent_things(caption, scene) for caption in example.captions)
+        assert any((g.colour, g.shape) in UNSEEN for g in scene.groups) == (example.split == "test")
+    swapped = f"{scene.left.colour} {scene.right.shape}"
+    assert absent_things(f"a {swapped} and a {scene.left.shape}", scene) == [swapped]

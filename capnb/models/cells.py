@@ -84,6 +84,10 @@ class GraphCell(RecurrentCell):
         self.edges = nn.ModuleDict(
             {f"{i}-{j}": nn.Linear(width, products) for i, j in self._edges_to_own()}
         )
+        # Half-open gates would halve the state at every node, and the image would be forgotten
+        # within a word or two. So the later nodes' gates start nearly shut.
+        for edge in self.edges.values():
+            nn.init.constant_(edge.get_parameter("bias")[width:], -2.0)
 
     def _edges_to_own(self) -> Iterable[tuple[int, int]]:
         return zip(self.cell.parents[1:], range(2, self.cell.nodes + 1), strict=True)

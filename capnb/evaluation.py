@@ -11,7 +11,7 @@ from capnb.data.images import load_image
 from capnb.errors import CapnbError
 from capnb.features import extract_features
 from capnb.files import PathLike, read_stamped, stamp, write_json
-from capnb.metrics import score
+from capnb.metrics import score, score_each
 from capnb.metrics.endings import broken_ending_rate
 from capnb.metrics.results import write_results
 from capnb.model_files import find_model
@@ -66,6 +66,9 @@ def evaluate(
         scored = {id: caption for id, caption in written.items() if id in references}
         with_meteor = meteor and key == "scores" and runtime.is_main
         record[key] = score(scored, references, meteor=with_meteor) if scored else None
+        if scored:  # enough to compare two records without the references
+            each = score_each(scored, references)["CIDEr"]
+            record[key.replace("scores", "cider_per_image")] = each.round(1).tolist()
     if out is not None and runtime.is_main:
         for name, written in predictions.items():
             write_results(Path(out) / name, written)

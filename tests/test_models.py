@@ -114,7 +114,7 @@ def test_x_linear_equals_its_equations_written_plainly():
 @pytest.mark.parametrize("shape", [(1, 1), (8, 5), (3, 5), (50, 5)])
 @torch.no_grad()
 def test_the_decoding_linear_equals_the_plain_one(bias, shape):
-    layer, x = Linear(24, 5000, bias), torch.randn(*shape, 24)
+    layer, x = Linear(64, 5000, bias), torch.randn(*shape, 128)[..., ::2]
     close(layer(x), F.linear(x, layer.weight, layer.bias))
 
 

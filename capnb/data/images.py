@@ -19,25 +19,10 @@ ImageLike = PathLike | bytes | Image.Image | np.ndarray
 
 MAX_PIXELS = 150_000_000
 MAX_IMAGE_BYTES = 500 * 2**20
-IMAGE_SUFFIXES = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".heic",
-        ".heif",
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".tif",
-        ".tiff",
-        ".ppm",
-        ".pgm",
-    ]
-)
+IMAGE_SUFFIXES = {
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".heic", ".heif", ".avif", ".bmp", ".gif",
+    ".tif", ".tiff", ".ppm", ".pgm",
+}  # fmt: skip
 # Left open, Pillow would also hand PostScript files to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 

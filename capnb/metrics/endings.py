@@ -5,37 +5,10 @@ from collections.abc import Iterable
 from capnb.data.words import split_words
 
 # Words that promise another. "down", "up" and "off" are absent: they end sentences well.
-DANGLING = frozenset(
-    [
-        "a",
-        "an",
-        "the",
-        "and",
-        "or",
-        "of",
-        "with",
-        "in",
-        "on",
-        "at",
-        "to",
-        "for",
-        "from",
-        "by",
-        "into",
-        "onto",
-        "near",
-        "next",
-        "while",
-        "as",
-        "is",
-        "are",
-        "its",
-        "his",
-        "their",
-        "that",
-        "'s",
-    ]
-)
+DANGLING = {
+    "a", "an", "the", "and", "or", "of", "with", "in", "on", "at", "to", "for", "from", "by",
+    "into", "onto", "near", "next", "while", "as", "is", "are", "its", "his", "their", "that", "'s",
+}  # fmt: skip
 
 
 def breaks_off(caption: str) -> bool:

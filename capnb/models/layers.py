@@ -6,20 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
 
 class Linear(nn.Linear):
     """`nn.Linear`, quicker for the few rows of a decoding step on a CPU.
 
-    The BLAS library copies one operand of a product into its own layout. Computing (W xᵀ)ᵀ makes
-    that the small `x` and not the large `W`.
+    The default BLAS library first copies the whole weight matrix into its own layout, which a few
+    rows never repay. oneDNN, which PyTorch also carries, reads it where it lies.
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.numel() // self.in_features
-        if not (x.is_cpu and 4 < rows <= 64) or torch.is_grad_enabled():
-            return F.linear(x, self.weight, self.bias)
-        y = torch.mm(self.weight, x.reshape(rows, -1).t()).t().contiguous()
-        return (y if self.bias is None else y.add_(self.bias)).view(*x.shape[:-1], -1)
+        worth_it = 4 < x.numel() // self.in_features <= 64 and self.weight.numel() >= 2**18
+        plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if _HAS_ONEDNN and worth_it and plain and not torch.is_grad_enabled():
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return F.linear(x, self.weight, self.bias)
 
 
 class Packing:

@@ -1,5 +1,7 @@
 """The four comparisons, at the paper's size, on random weights and features and real captions."""
 
+import math
+
 import peer
 import torch
 from harness import coco_captions, medians, say
@@ -21,6 +23,12 @@ from capnb.training.trainer import Trainer
 
 REGIONS, FEATURE_WIDTH, BEAMS = 144, 3072, 5
 SCST_LENGTH = 12  # an untrained model never ends a caption; COCO's mean is 11 tokens and the end
+
+ONEDNN_FLOPS = {
+    getattr(torch.ops.mkldnn, "_linear_pointwise", None): lambda x, weight, *_, **__: (
+        2 * math.prod(x) * weight[0]
+    )
+}
 
 
 class Workloads:
@@ -100,7 +108,7 @@ def compare(workloads, repeats):
         rows[name] = row = medians({"ours": work, "peer": peers[name]}, device, repeats)
         row["ratio"] = row["peer"] / row["ours"]
         if name != "reward":
-            with FlopCounterMode(display=False) as counter:
+            with FlopCounterMode(display=False, custom_mapping=ONEDNN_FLOPS) as counter:
                 work()
             row["share_of_product_rate"] = counter.get_total_flops() / 1e9 / row["ours"] / rate
         say(f"{name}: ours {row['ours']:.3f} s, peer {row['peer']:.3f} s, {row['ratio']:.2f}×")

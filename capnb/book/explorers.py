@@ -84,12 +84,12 @@ def beam_tree(
     state, searches = captioner.encode(captioner.backbone([image])), {}
     steps: list[list[dict[str, Any]]] = []
 
+    def node(score: float, parent: int, token: int) -> dict[str, Any]:
+        word = "<end>" if token == END else captioner.vocabulary.decode([token])
+        return {"score": round(score, 2), "parent": parent, "word": word, "ended": token <= END}
+
     def watch(*columns: torch.Tensor) -> None:
-        steps.append([
-            {"score": round(score, 2), "parent": parent, "ended": token in (END, PAD),
-             "word": "<end>" if token == END else captioner.vocabulary.decode([token])}
-            for score, parent, token in zip(*(column[0].tolist() for column in columns), strict=True)
-        ])  # fmt: skip
+        steps.append(list(map(node, *(column[0].tolist() for column in columns))))
 
     rows = []
     for size in sizes:

@@ -121,7 +121,5 @@ def begin(
     profile = profile or os.environ.get("CAPNB_PROFILE") or "quick"
     lab = Lab(profile, data or os.environ.get("CAPNB_DATA"), asked)
     backbone = lab.recipe("camel").backbone
-    print(
-        f"Profile {profile}, on {choose_device()}, with {backbone.name} at {backbone.image_size} px."
-    )
+    print(f"Profile {profile} on {choose_device()}: {backbone.name} at {backbone.image_size} px.")
     return lab

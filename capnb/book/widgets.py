@@ -86,8 +86,8 @@ def score_demo(first: str, references: Sequence[str], rarity: Rarity) -> Panel:
         earned = earnings(split_words(typed.value), theirs, rarity)
         best = sorted(earned.items(), key=lambda item: -item[1])[:5]
         rows = [{"phrase": " ".join(gram), "points": 100 * value} for gram, value in best if value]
-        total = f"<p>“{escape(typed.value)}” has a CIDEr of <b>{100 * sum(earned.values()):.1f}</b>.</p>"
-        return total + html_table(rows)
+        total = f"<b>{100 * sum(earned.values()):.1f}</b>"
+        return f"<p>“{escape(typed.value)}” has a CIDEr of {total}.</p>{html_table(rows)}"
 
     return Panel([typed], answer).follow()
 

@@ -72,9 +72,7 @@ def fetch_flickr8k() -> Path:
         if not archive.with_suffix("").is_dir():
             with exclusive(folder):
                 if not archive.exists():
-                    note(
-                        f"Downloading {name}. Flickr8k is for non-commercial research and education."
-                    )
+                    note(f"Downloading {name}, for non-commercial research and education only.")
                     download(FLICKR8K_URL + name, archive, md5)
                 unpack(archive, archive.with_suffix(""))
                 archive.unlink()

@@ -79,7 +79,7 @@ def _read_folder(folder: Path, files: list[Path], reading: Reading) -> tuple[str
     sources = sources or matching(_ANY_TABLE) or matching(r"(?!readme|licen[sc]e).*\.txt")
     if not sources:
         raise CapnbError(
-            f"{folder} has no captions: no CSV, TSV, JSON or token file, and no .txt beside an image."
+            f"{folder} has no captions: no table, JSON or token file, and no .txt by an image."
         )
     splits = {source: _split_of(source.relative_to(folder)) for source in sources}
     one_each = all(source.stem.lower() == "metadata" for source in sources)

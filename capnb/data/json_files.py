@@ -23,9 +23,8 @@ def read_json_captions(text: str, path: Path, reading: Reading) -> tuple[str, li
     except (KeyError, TypeError, AttributeError) as error:
         reason = f"an entry has no {error}" if isinstance(error, KeyError) else str(error)
         raise CapnbError(f"{path} is not a COCO or Karpathy caption file: {reason}.") from None
-    if isinstance(content, dict) and not named_columns(list(content), reading, str(path)):
-        if all("." in name for name in content):  # {"a.jpg": ["a caption", ...]}
-            content = [{"image": name, "caption": captions} for name, captions in content.items()]
+    if isinstance(content, dict) and all("." in name for name in content):  # {"a.jpg": [...]}
+        content = [{"image": name, "caption": captions} for name, captions in content.items()]
     if isinstance(content, list):
         documents = [(f"entry {number}", record) for number, record in enumerate(content, start=1)]
     return "JSON records", [e for place, r in documents for e in _record(r, path, place, reading)]

@@ -83,7 +83,8 @@ def describe(scene: Scene, generator: random.Random) -> tuple[str, ...]:
         pick(
             [f"{name(a)} to the {side} of {name(b)}", f"{name(a, size=True)} {relation} {name(b)}"]
         ),
-        f"there {verb(b)} {name(b, colour=False)} {place(b)} and {name(a, colour=False)} {place(a)}",
+        f"there {verb(b)} {name(b, colour=False)} {place(b)} "
+        f"and {name(a, colour=False)} {place(a)}",
     ]
     return tuple(f"{sentence.capitalize()}." for sentence in generator.sample(sentences, 5))
 

@@ -100,7 +100,7 @@ def _find_layout(lines: list[str], path: Path, reading: Reading) -> Layout:
 def _layout_by_content(
     top: list[tuple[int, str]], first: int, separator: str, path: Path
 ) -> Layout:
-    """With no header that we know, one column must hold file names and one other hold words."""
+    """With no known header, one column must hold file names and one other, words."""
     rows = [_cells(line, separator) for _, line in top[first:]]
     image = next(i for i, cell in enumerate(rows[0]) if _is_image(cell))
     rows = [row for row in rows if len(row) > max(image, 1) and _is_image(row[image])]

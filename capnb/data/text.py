@@ -1,14 +1,16 @@
-"""Bytes to text, in whichever encoding a file was saved."""
+"""Bytes to text: Unicode, or else the Windows-1252 that spreadsheets write."""
 
+import json
+import re
+import warnings
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
-from capnb.errors import CapnbError
+from capnb.errors import CapnbError, CapnbWarning
 
 MAX_FILE_BYTES = 2**30
-# Left to choose among a hundred, the detector mistakes a short Western file for a rarer encoding.
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Western text has its accents one or two at a time. Longer runs are another script, and this pair
+# is an accent in UTF-8.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]|[\x00\x81\x8d\x8f\x90\x9d]")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -17,19 +19,16 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise CapnbError(f"{path} is over {MAX_FILE_BYTES >> 20:,} MB. Split it into parts.")
         content = path.read_bytes()
-        if encoding:
-            text = content.decode(encoding)
-        elif (
-            best := from_bytes(content, cp_isolation=ENCODINGS, threshold=1.0).best()
-        ) is not None:
-            text = str(best)
-        else:
-            raise CapnbError(
-                f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, or name "
-                "its encoding with --encoding."
-            )
+        text = content.decode(encoding or json.detect_encoding(content))  # UTF-8, -16 or -32
     except OSError as error:
         raise CapnbError(f"Could not read {path}: {error.strerror}.") from None
-    except (LookupError, UnicodeError) as error:
-        raise CapnbError(f"Could not read {path} as {encoding}: {error}.") from None
+    except LookupError:
+        raise CapnbError(f"There is no encoding called {encoding!r}.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        where = f"{path}, line {line}: this is not {error.encoding}"
+        if encoding or _NOT_WESTERN.search(content):
+            raise CapnbError(f"{where}. Save it as UTF-8, or use --encoding.") from None
+        warnings.warn(f"{where}, so it is read as Windows-1252.", CapnbWarning, stacklevel=2)
+        text = content.decode("cp1252")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

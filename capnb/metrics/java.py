@@ -49,8 +49,8 @@ def ptb_tokenize(captions: Sequence[str]) -> list[list[str]]:
     found = done.stdout.decode(errors="replace").split("\n")[:-1]
     if done.returncode or len(found) != len(captions):
         raise CapnbError(
-            f"The PTB tokenizer gave {len(found)} lines for {len(captions)} captions. Score without "
-            f"Java (--no-java). It said: {done.stderr.decode(errors='replace')[-300:]}"
+            f"The PTB tokenizer gave {len(found)} lines for {len(captions)} captions. Score "
+            f"with --no-java. It said: {done.stderr.decode(errors='replace')[-300:]}"
         )
     return [[word for word in line.split() if word not in PUNCTUATIONS] for line in found]
 

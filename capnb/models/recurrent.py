@@ -34,7 +34,7 @@ class RecurrentModel(CaptionModel):
 
     @abstractmethod
     def advance(self, recur: Recurrence, state: State, word: Tensor) -> tuple[State, Tensors]:
-        """One time step, and its attention maps. The new state's "output" predicts the next word."""
+        """One time step, and its attention maps. The state's "output" predicts the next word."""
 
     def read_words(self, tokens: Tensor) -> Tensor:
         """The words' part of the cell's first product."""

@@ -81,12 +81,13 @@ class Loop:
                     seen = self.reviewer.review(trainer, history)
                     history.finished = seen.pop("stop", False) or step == self.total
                     history.validation.append(self._place(step) | seen)
-                if reviewed or interrupted.is_set() or time.monotonic() - self.saved_at > interval:
-                    self._save()
-                bar.update()
                 if watch and not self.recent:
                     watch(history)
-                if interrupted.is_set():
+                stop = interrupted.is_set()
+                if reviewed or stop or time.monotonic() - self.saved_at > interval:
+                    self._save()
+                bar.update()
+                if stop:
                     raise KeyboardInterrupt
                 if history.finished:
                     break

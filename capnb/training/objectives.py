@@ -106,7 +106,8 @@ class SelfCritical(Objective):
         advantage = rewards - baseline
         # The search kept no gradient. One teacher-forced pass scores the chosen captions again.
         ours = rescore(model.train(), state, captions)
-        total = policy_loss(ours, advantage, self.settings.per_token)
+        policy = ours.as_sampled() if self.settings.method == "sample" else ours
+        total = policy_loss(policy, advantage, self.settings.per_token)
         parts = {"policy": total, "reward": rewards.mean(), "baseline": baseline.mean()}
         parts["advantage"] = advantage.abs().mean()
         if teacher and self.distillation:

@@ -1,9 +1,11 @@
 """Scoring a model's own captions again, this time with a gradient."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
+from capnb.data.vocabulary import NEVER_WRITTEN
 from capnb.models import CaptionModel, State
 from capnb.models.interface import real_tokens, shift_right
 
@@ -13,6 +15,12 @@ class Rescored:
     captions: Tensor  # (B, K, T)
     logits: Tensor  # (distinct prefixes, V)
     rows: Tensor  # (B, K, T): the row of `logits` that predicts each token
+
+    def as_sampled(self) -> "Rescored":
+        """Sampling never draws the unknown token. If the loss counted it as possible, every
+        negative advantage would push probability into it, and nothing would push it back."""
+        unwritten = torch.arange(NEVER_WRITTEN, device=self.logits.device)
+        return replace(self, logits=self.logits.index_fill(1, unwritten, -torch.inf))
 
 
 def rescore(model: CaptionModel, state: State, captions: Tensor) -> Rescored:

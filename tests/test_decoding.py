@@ -65,15 +65,14 @@ def test_batched_search_equals_a_plain_search_of_each_image(name, checks_often, 
     assert unpadded(beam_search(model, state, 3, 6).tokens) == expected
 
 
-def test_images_that_finish_early_leave_the_batch(trained):
-    import capnb
-
-    captioner, sizes = capnb.load_captioner(trained), []
-    state = captioner.model.encode(Regions(3 * make_regions([4] * 40).features))
-    found = beam_search(captioner.model, state, 2, 12, watch=lambda s, p, t: sizes.append(len(s)))
+def test_images_that_finish_early_leave_the_batch():
+    model, sizes = make_model("xlan-cell", words=7), []
+    model.output.weight *= 8
+    state = model.encode(Regions(3 * make_regions([4] * 40).features))
+    found = beam_search(model, state, 2, 12, watch=lambda scores, *_: sizes.append(len(scores)))
     assert sizes[-1] < sizes[0]
     for i in range(40):
-        alone = beam_search(captioner.model, state.keep(torch.tensor([i])), 2, 12)
+        alone = beam_search(model, state.keep(torch.tensor([i])), 2, 12)
         assert unpadded(alone.tokens)[0] == unpadded(found.tokens)[i]
 
 

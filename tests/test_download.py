@@ -20,6 +20,7 @@ def zipped(files):
     return content.getvalue()
 
 
+PICTURES = ("Flicker8k_Dataset/a.jpg", "Flicker8k_Dataset/b.jpg", "__MACOSX/._a.jpg")
 ARCHIVES = {
     "Flickr8k_text.zip": zipped({
         "Flickr8k.token.txt": "a.jpg#0\tA dog .\nb.jpg#0\tA cat .\n",
@@ -27,7 +28,7 @@ ARCHIVES = {
         "Flickr_8k.trainImages.txt": "a.jpg\n",
         "Flickr_8k.devImages.txt": "b.jpg\n",
     }),
-    "Flickr8k_Dataset.zip": zipped({f: f for f in ("Flicker8k_Dataset/a.jpg", "Flicker8k_Dataset/b.jpg", "__MACOSX/._a.jpg")}),
+    "Flickr8k_Dataset.zip": zipped({f: f for f in PICTURES}),
 }  # fmt: skip
 
 

@@ -85,6 +85,12 @@ def test_sharing_prefixes_changes_neither_the_loss_nor_its_gradient(name):
     close(*(torch.autograd.grad(x, [*model.parameters()], retain_graph=True) for x in losses))
 
 
+def test_bad_samples_do_not_feed_the_tokens_that_are_never_sampled():
+    logits = torch.randn(6, 11, requires_grad=True)
+    policy_loss(Rescored(OURS, logits, ROWS).as_sampled(), -torch.ones(1, 2), False).backward()
+    assert not logits.grad[:, :END].any() and logits.grad[:, END:].all()
+
+
 def test_equal_rewards_give_no_gradient():
     logits, rewards = torch.randn(6, 11, requires_grad=True), torch.full((1, 2), 0.7)
     policy_loss(Rescored(OURS, logits, ROWS), rewards - rewards.mean(), True).backward()

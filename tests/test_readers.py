@@ -12,22 +12,43 @@ from capnb.data.scenes import UNSEEN, absent_things, make_scenes, scene_of
 
 TRUTH = {"007.jpg": ["NA", 'A "café", open; late'], "b c.jpg": ["A dog runs ."]}
 PAIRS = [(name, caption) for name, captions in TRUTH.items() for caption in captions]
-LAYOUTS = {
-    "captions_train2014.json": json.dumps({
-        "images": [{"id": i, "file_name": name} for i, name in enumerate(TRUTH)],
-        "annotations": [{"image_id": list(TRUTH).index(n), "caption": c} for n, c in PAIRS],
-    }),
-    "dataset_flickr8k.json": json.dumps({"images": [
-        {"filename": n, "split": "restval", "sentences": [{"raw": c} for c in some]} for n, some in TRUTH.items()
-    ]}),
-    "results_20130124.token": "".join(f"{n}#{i}\t{c}\n" for i, (n, c) in enumerate(PAIRS)),
-    "captions.txt": 'image,caption\n007.jpg,NA\n007.jpg,"A ""café"", open; late"\nb c.jpg,A dog runs .\n',
-    "results.csv": 'image_name| comment_number| comment\n007.jpg| 0| NA\n007.jpg| 1| A "café", open; late\nb c.jpg| 0   A dog runs .\n',
-    "wide.tsv": 'Caption 1\tPhoto\tCaption 2\nNA\t007\tA "café", open; late\nA dog runs .\tB C.JPG\t\n',
-    "foreign.csv": 'Bild;Nr;Beschreibung\n007.jpg;1;NA\n007.jpg;2;"A ""café"", open; late"\nb c.jpg;3;A dog runs .\n',
-    "metadata.jsonl": "".join(json.dumps({"file_name": f"images/{n}", "text": c}) + "\n" for n, c in TRUTH.items()),
-    "metadata.csv": 'file_name,text\nimages\\007.jpg,NA\nimages/007.jpg,A "café", open; late\n./images/b c.jpg,A dog runs .',
-}  # fmt: skip
+ROWS = ["007.jpg{}NA", '007.jpg{}"A ""café"", open; late"', "b c.jpg{}A dog runs ."]
+COCO = {
+    "images": [{"id": i, "file_name": name} for i, name in enumerate(TRUTH)],
+    "annotations": [{"image_id": list(TRUTH).index(n), "caption": c} for n, c in PAIRS],
+}
+KARPATHY = [
+    {"filename": n, "split": "restval", "sentences": [{"raw": c} for c in TRUTH[n]]} for n in TRUTH
+]
+LINES = {
+    "captions_train2014.json": [json.dumps(COCO)],
+    "dataset_flickr8k.json": [json.dumps({"images": KARPATHY})],
+    "results_20130124.token": [f"{n}#{i}\t{c}" for i, (n, c) in enumerate(PAIRS)],
+    "captions.txt": ["image,caption", *(row.format(",") for row in ROWS)],
+    "results.csv": [
+        "image_name| comment_number| comment",
+        "007.jpg| 0| NA",
+        '007.jpg| 1| A "café", open; late',
+        "b c.jpg| 0   A dog runs .",
+    ],
+    "wide.tsv": [
+        "Caption 1\tPhoto\tCaption 2",
+        'NA\t007\tA "café", open; late',
+        "A dog runs .\tB C.JPG\t",
+    ],
+    "foreign.csv": ["Bild;Nr;Beschreibung", *(row.format(";1;") for row in ROWS)],
+    "metadata.jsonl": [
+        json.dumps({"file_name": f"images/{n}", "text": c}) for n, c in TRUTH.items()
+    ],
+    "metadata.csv": [
+        "file_name,text",
+        "images\\007.jpg,NA",
+        'images/007.jpg,A "café", open; late',
+        "./images/b c.jpg,A dog runs .",
+    ],
+}
+LAYOUTS = {name: "\n".join(lines) for name, lines in LINES.items()}
+pytestmark = pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 
 
 def write(folder, files):
@@ -132,12 +153,15 @@ def test_what_is_ambiguous_names_its_cause_and_line(tmp_path, content, message):
 
 def test_columns_and_encodings_can_be_named(tmp_path):
     write(tmp_path, {"c.csv": "фото,en,ru\n1,a dog,собака\n".encode("cp1251")})
+    with pytest.raises(CapnbError, match="line 1: .*--encoding"):
+        load(tmp_path / "c.csv")
     found = load(tmp_path / "c.csv", encoding="cp1251", image_column="фото", caption_column="RU")
     assert found.references() == {"1": ["собака"]}
 
 
 def test_problems_are_counted_and_nothing_is_dropped(tmp_path):
-    rows = "image,caption,split\na.jpg,x,train\na.jpg,x,test\nb.jpg,,val\ngone.jpg,y,train\nc.jpg,z,train\n"
+    rows = "image,caption,split\na.jpg,x,train\na.jpg,x,test\nb.jpg,,val\n"
+    rows += "gone.jpg,y,train\nc.jpg,z,train\n"
     write(tmp_path, {"c.csv": rows, "a.jpg": "a", "b.jpg": "same", "c.jpg": "same"})
     with pytest.warns(CapnbWarning, match="missing images: 1"):
         dataset = capnb.load_dataset(tmp_path)

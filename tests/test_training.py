@@ -12,6 +12,7 @@ from toys import checkpoint_of, toy_recipe
 import capnb
 from capnb import CapnbError
 from capnb.files import exclusive
+from capnb.metrics.reward import Reward
 from capnb.recipe import recipe_names
 from capnb.training.objectives import CrossEntropy, Loss
 
@@ -32,17 +33,30 @@ def test_the_toy_task_is_learned_and_recorded(trained, toy_data, tmp_path):
 
 @pytest.mark.parametrize("model", ["camel", "show-tell-cell", "xlan-lstm"])
 @pytest.mark.parametrize(("teacher", "method"), [(None, "sample"), ({"decay": 0.5}, "beam")])
-def test_any_model_trains_under_any_objective(toy, toy_data, tmp_path, model, teacher, method):
+def test_any_model_trains_under_any_objective(
+    toy, toy_data, tmp_path, monkeypatch, model, teacher, method
+):
     first = capnb.train(
-        toy_recipe(toy, model, teacher=teacher, train__epochs=4), toy_data, tmp_path / "xe"
+        toy_recipe(toy, model, teacher=teacher, train__epochs=25), toy_data, tmp_path / "xe"
     )
     assert first.train[-1]["cross_entropy"] < first.train[0]["cross_entropy"] / 1.5
-    recipe = toy_recipe(
-        toy, model, teacher=teacher, start_from=str(tmp_path / "xe"), scst__method=method,
-        train__objective="scst", train__epochs=6, train__learning_rate=0.003,
-    )  # fmt: skip
+
+    def pays_for_cats(
+        reward, _, captions
+    ):  # a planted reward, which cross-entropy knows nothing of
+        return (captions == reward.vocabulary.ids["cat"]).any(dim=-1).double()
+
+    monkeypatch.setattr(Reward, "__call__", pays_for_cats)
+    scst = {
+        "start_from": str(tmp_path / "xe"),
+        "train__objective": "scst",
+        "scst__method": method,
+        "scst__per_token": False,
+    }
+    whole_split = {"train__batch_size": 18, "train__epochs": 16, "train__learning_rate": 0.003}
+    recipe = toy_recipe(toy, model, teacher=teacher, **scst, **whole_split)
     rows = capnb.train(recipe, toy_data, tmp_path / "scst").train
-    assert sum(row["reward"] for row in rows[-10:]) > sum(row["reward"] for row in rows[:10])
+    assert sum(row["reward"] for row in rows[-5:]) > 1.2 * sum(row["reward"] for row in rows[:5])
     assert {"baseline", "advantage"} < rows[0].keys() and ("distillation" in rows[0]) == bool(
         teacher
     )
@@ -96,13 +110,15 @@ def test_trouble_stops_the_run_and_keeps_the_last_checkpoint(
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def sabotage(history):
-        if history.validation and trouble == "not finite":
+        if history.train[-1]["step"] < 7:  # the checkpoint is from step 5
+            return
+        if trouble == "not finite":
             monkeypatch.setattr(
                 CrossEntropy,
                 "__call__",
                 lambda _, m, *__: Loss(m.output.weight.sum() * torch.nan, {}),
             )
-        elif history.validation:
+        else:
             monkeypatch.setattr(os, "fsync", full)
 
     with pytest.raises(CapnbError, match=trouble):
@@ -162,7 +178,11 @@ def test_a_damaged_model_is_refused_by_name(trained, toy, toy_data, tmp_path):
 
 def test_ensembles_mix_architectures_but_not_vocabularies(trained, toy, toy_data, tmp_path):
     for name, count in (("same", 1), ("other", 15)):
-        capnb.train(toy_recipe(toy, "xlan-cell", text__min_count=count), toy_data, tmp_path / name)
+        capnb.train(
+            toy_recipe(toy, "xlan-cell", text__min_count=count, train__epochs=10),
+            toy_data,
+            tmp_path / name,
+        )
     assert (
         capnb.evaluate([trained, tmp_path / "same"], toy_data, meteor=False)["scores"]["BLEU-1"]
         > 60
@@ -182,9 +202,13 @@ def test_named_recipes_survive_their_json(name):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"train.epoch": 3}, "train.epoch: there is no such"), ({"model.heads": 7}, "multiple of the 7"),
-     ({"train.objective": "scst"}, "start_from"), ({"teacher.decay": 1.5}, "teacher.decay")],
-)  # fmt: skip
+    [
+        ({"train.epoch": 3}, "train.epoch: there is no such"),
+        ({"model.heads": 7}, "multiple of the 7"),
+        ({"train.objective": "scst"}, "start_from"),
+        ({"teacher.decay": 1.5}, "teacher.decay"),
+    ],
+)
 def test_a_bad_recipe_names_the_setting(changes, message):
     with pytest.raises(CapnbError, match=message):
         capnb.load_recipe("camel-flickr8k-xe", changes)

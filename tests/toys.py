@@ -101,7 +101,7 @@ def checkpoint_of(folder):
     return torch.load(folder / "checkpoint.pt", weights_only=True)
 
 
-def write_tiny_clip(folder, tower="vit"):
+def write_tiny_clip(folder, tower="vit", image_size=64):
     """An untrained CLIP of a few layers, in the layout of open_clip's `local-dir:`."""
     import open_clip
     from safetensors.torch import save_file
@@ -111,7 +111,7 @@ def write_tiny_clip(folder, tower="vit"):
         vision = {"layers": [1, 1, 1, 1], "width": 4, "head_width": 8}
     config = {
         "embed_dim": 8,
-        "vision_cfg": vision | {"image_size": 64},
+        "vision_cfg": vision | {"image_size": image_size},
         "text_cfg": {
             "context_length": 20,
             "vocab_size": 49408,

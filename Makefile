@@ -1,0 +1,41 @@
+PYTHON ?= python3
+PROFILE ?= quick
+BIN := .venv/bin
+READY := .venv/.installed
+WITH_DATA = $(if $(DATA),--data "$(DATA)")
+
+.PHONY: book test lint lab refresh results bench check-installs
+
+book: $(READY)
+	$(BIN)/python scripts/book.py --profile $(PROFILE) $(WITH_DATA)
+
+# The browser tests open the pages that the chapters have just produced.
+test: lint
+	$(BIN)/python scripts/book.py
+	$(BIN)/python -m pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lab: $(READY)
+	$(BIN)/jupyter lab book
+
+refresh: $(READY)
+	$(BIN)/python scripts/reference.py
+	$(BIN)/python scripts/book.py --refresh
+
+results: $(READY)
+	$(BIN)/python -m capnb.experiments $(WITH_DATA) $(ONLY)
+
+bench: $(READY)
+	$(BIN)/python tests/benchmarks $(if $(DEVICE),--device $(DEVICE)) $(if $(RECORD),--record $(RECORD))
+
+check-installs: $(READY)
+	$(BIN)/python scripts/check_installs.py $(if $(CHAPTERS),--chapters "$(CHAPTERS)")
+
+$(READY): requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements.txt -e . >&2
+	touch $@

@@ -1,0 +1,172 @@
+"""Fill the generated blocks of the README and the reference pages from the code and the records.
+
+A block is whatever stands between `<!-- generated: name -->` and `<!-- end -->`.
+"""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from capnb import Recipe, settings
+from capnb.book.display import formatted
+from capnb.cli.arguments import build_parser
+from capnb.experiments.evidence import score_rows
+from capnb.files import read_stamped
+from capnb.recipe import RECIPES, recipe_names
+from capnb.records import results_folder
+
+ROOT = Path(__file__).resolve().parents[1]
+BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+SECTIONS = {
+    "backbone": settings.BackboneSettings,
+    "text": settings.TextSettings,
+    "data": settings.DataSettings,
+    "model: CaMEL": settings.CamelSettings,
+    "model: Show and Tell": settings.ShowTellSettings,
+    "model: X-LAN": settings.XlanSettings,
+    "train": settings.TrainSettings,
+    "teacher": settings.TeacherSettings,
+    "scst": settings.ScstSettings,
+    "decode": settings.DecodeSettings,
+    "search": settings.SearchSettings,
+}
+
+
+def table(rows: Iterable[Mapping[str, object]]) -> str:
+    rows = list(rows)
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(formatted, r.values()) for r in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def benchmark() -> dict:
+    return read_stamped(results_folder() / "benchmark.json", "benchmark", 1)
+
+
+def scores() -> str:
+    return table(
+        score_rows(
+            "camel-flickr8k-xe", "camel-flickr8k", "autocaption-flickr8k", "ensemble-flickr8k"
+        )
+    )
+
+
+def speedups() -> str:
+    return table([{name: f"{row['ratio']:.1f}×" for name, row in benchmark()["steps"].items()}])
+
+
+def hardware() -> str:
+    found = benchmark()
+    return (
+        "Measured on {cores} cores of an {processor} ({device}, {threads} threads), with torch "
+        "{torch} and transformers {transformers}.".format(**found["hardware"])
+        + f" One large matrix product runs at {found['product_gflops']:.0f} GFLOP/s there."
+    )
+
+
+def steps() -> str:
+    return table(
+        {
+            "Step": f"`{name}`",
+            "Ours (s)": f"{row['ours']:.3f}",
+            "Peer (s)": f"{row['peer']:.3f}",
+            "Ratio": f"{row['ratio']:.2f}×",
+            "Share of the product rate": (share := row.get("share_of_product_rate"))
+            and f"{share:.0%}",
+        }
+        for name, row in benchmark()["steps"].items()
+    )
+
+
+def components() -> str:
+    found = benchmark()
+    cell, rate, mesh, cold = (found[key] for key in ("cell", "extraction", "mesh", "cold_start"))
+    rows = {
+        "The searched cell against `nn.LSTMCell`": (
+            f"{1e3 * cell['searched']:.0f} ms against {1e3 * cell['lstm']:.0f} ms"
+        ),
+        **{
+            f"The mesh's cost in `{k}`": f"{v['mesh'] / v['plain'] - 1:+.0%}"
+            for k, v in mesh.items()
+        },
+        "Extraction against the bare backbone": (
+            f"{rate['stored']:.1f} against {rate['bare']:.1f} images/s "
+            f"({rate['stored'] / rate['bare']:.0%})"
+        ),
+        "`capnb caption` from a cold process": f"{cold['caption']:.1f} s",
+        "`capnb --help`": f"{cold['help']:.2f} s",
+    }
+    return table({"What": what, "Measured": value} for what, value in rows.items())
+
+
+def scale() -> str:
+    names = {
+        "1x": "Flickr8k's size",
+        "10x": "Ten times that",
+        "coco_reward": "COCO's reward tables",
+    }
+    columns = {"Images": "images", "Set-up (s)": "prepare_seconds", "One pass (s)": "epoch_seconds"}
+    return table(
+        {"Case": names[name]}
+        | {title: row.get(key) for title, key in columns.items()}
+        | {"On disk (GB)": row.get("disk_gb"), "Peak memory (GB)": f"{row['peak_gb']:.2f}"}
+        for name, row in benchmark()["scale"].items()
+    )
+
+
+def recipes() -> str:
+    def summary(name: str) -> str:
+        return (RECIPES / f"{name}.toml").read_text(encoding="utf-8").split("\n")[0].lstrip("# ")
+
+    return table({"Recipe": f"`{name}`", "What it is": summary(name)} for name in recipe_names())
+
+
+def fields() -> str:
+    return "\n\n".join(
+        f"### {title}\n\n"
+        + table(
+            {
+                "Setting": f"`{name}`",
+                "Default": f"`{json.dumps(f.default)}`",
+                "Meaning": f.description,
+            }
+            for name, f in section.model_fields.items()
+            if f.description
+        )
+        for title, section in ({"Top level": Recipe} | SECTIONS).items()
+    )
+
+
+def commands() -> str:
+    (choices,) = (a.choices for a in build_parser()._actions if a.dest == "command")
+    parts = []
+    for name, parser in choices.items():
+        rows = []
+        for action in parser._actions[1:]:
+            value = action.metavar or ("" if action.nargs == 0 else action.dest.upper())
+            usage = " ".join([*action.option_strings, value]).strip()
+            needed = " (required)" * bool(action.required and action.option_strings)
+            rows.append({"Argument": f"`{usage}`", "Meaning": action.help + needed})
+        parts.append(f"### capnb {name}\n\n{parser.description}\n\n{table(rows)}")
+    return "\n\n".join(parts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="change nothing; fail if any is stale")
+    check = parser.parse_args().check
+    makers = (scores, speedups, hardware, steps, components, scale, recipes, fields, commands)
+    by_name = {maker.__name__: maker for maker in makers}
+    for page in [ROOT / "README.md", *sorted((ROOT / "book" / "reference").glob("*.md"))]:
+        before = page.read_text(encoding="utf-8")
+        after = BLOCK.sub(lambda block: f"{block[1]}\n{by_name[block[2]]()}\n\n{block[3]}", before)
+        if after != before and check:
+            sys.exit(f"{page.name} is out of date. Run scripts/reference.py.")
+        if after != before:
+            page.write_text(after, encoding="utf-8", newline="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The shipped records: complete, reproducible, and the source of the documents' figures."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import capnb
+from capnb.experiments.evidence import claims, verdict, weigh
+from capnb.experiments.run import experiments
+from capnb.files import shipped_folder
+from capnb.model_files import shipped_models
+from capnb.records import load_predictions, load_record, record_names
+
+
+@pytest.mark.parametrize("name", record_names())
+def test_a_records_predictions_rescore_to_its_scores(name, real_data, java):
+    references = capnb.load_dataset(real_data / "flickr8k", warn=False).references("test")
+    record, predictions = load_record(name), load_predictions(name)
+    assert predictions.keys() == references.keys()
+    found = capnb.score(predictions, references, meteor=False)
+    assert found == pytest.approx(record["scores"] | {"METEOR": None})
+    assert np.mean(record["cider_per_image"]) == pytest.approx(found["CIDEr"], abs=0.05)
+
+
+@pytest.mark.parametrize("name", shipped_models())
+def test_a_shipped_model_writes_its_recorded_captions_from_the_photographs(name, real_data):
+    recorded = dict(list(load_predictions(name).items())[:16])
+    paths = [real_data / "flickr8k" / "Flicker8k_Dataset" / id for id in recorded]
+    written = capnb.load_captioner(name).caption(paths)
+    # Another processor rounds differently, which can tip a close choice.
+    assert sum(a == b for a, b in zip(written, recorded.values(), strict=True)) >= 14
+
+
+def test_every_experiment_has_a_valid_recipe_and_every_claim_its_experiments():
+    known = experiments()
+    assert all(experiment.command()[0] == "capnb" for experiment in known.values())
+    arms = {
+        arm
+        for claim in claims().values()
+        for side in ("with", "without")
+        for arm in claim.get(side, ())
+    }
+    assert {arm.removesuffix(":online") for arm in arms} | set(record_names()) <= known.keys()
+
+
+def test_verdicts_follow_the_interval():
+    assert [verdict(*interval) for interval in [(0.1, 2), (-1, 1), (-2, -0.1)]] == [
+        "held",
+        "not distinguishable here",
+        "reversed",
+    ]
+    claim = {"claim": "", "with": ["camel-flickr8k-xe"], "without": ["show-tell-flickr8k-cell"]}
+    assert weigh(claim)["Verdict"] == "held"
+    assert weigh(claim | {"with": ["no-such-record"]})["Verdict"].startswith("not run")
+
+
+def test_the_shipped_data_fits_its_budget():
+    assert sum(f.stat().st_size for f in shipped_folder("data").rglob("*") if f.is_file()) < 40e6
+
+
+def test_the_generated_parts_of_the_documents_are_current():
+    script = Path(__file__).parents[1] / "scripts" / "reference.py"
+    done = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -17,15 +17,15 @@ T = TypeVar("T")
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
     """The named device, or `CAPNB_DEVICE`, or the best that is there: CUDA, MPS, then CPU."""
-    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     name = name or os.environ.get("CAPNB_DEVICE")
     if not name:
-        return torch.device(next((kind for kind, there in available.items() if there()), "cpu"))
+        return torch.device(next((kind for kind, there in available.items() if there), "cpu"))
     try:
         device = torch.device(name)
     except RuntimeError:
         raise CapnbError(f"{name!r} is not a device. Use cpu, cuda, cuda:1 or mps.") from None
-    if device.type != "cpu" and not available.get(device.type, bool)():
+    if device.type != "cpu" and not available.get(device.type):
         raise CapnbError(f"PyTorch finds no {device.type} device here. Use cpu.")
     return device
 

@@ -5,6 +5,7 @@ import io
 from typing import Any
 
 import matplotlib as mpl
+from cycler import cycler
 from IPython.display import display
 from matplotlib.figure import Figure
 
@@ -16,7 +17,7 @@ BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK, YELLOW = PALETTE
 GREY = "#777777"
 
 mpl.rcParams.update({
-    "axes.prop_cycle": mpl.cycler(color=PALETTE), "axes.spines.top": False,
+    "axes.prop_cycle": cycler(color=PALETTE), "axes.spines.top": False,
     "axes.spines.right": False, "axes.titlesize": 11, "font.size": 10.5, "legend.frameon": False,
     "lines.linewidth": 1.8, "image.cmap": "cividis", "text.parse_math": False,
 })  # fmt: skip

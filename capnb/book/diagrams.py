@@ -40,7 +40,7 @@ def _draw_graph(
         frame = {"boxstyle": "round,pad=0.4", "fc": pale, "ec": _KINDS[kind], "lw": 1.4}
         drawn[name] = axes.text(x, y, text, ha="center", va="center", bbox=frame, size=size)
     for start, end, *rest in arrows:
-        label, bend = (*rest, *("", 0)[len(rest) :])
+        label, bend = rest[0] if rest else "", rest[1] if len(rest) > 1 else 0
         a, b = drawn[start].get_position(), drawn[end].get_position()
         line = {"arrowstyle": "-|>", "color": "#333333", "connectionstyle": f"arc3,rad={bend}"}
         ends = {"patchA": drawn[start].get_bbox_patch(), "patchB": drawn[end].get_bbox_patch()}

@@ -137,7 +137,7 @@ def _with_listed_splits(entries: list[Entry], folder: Path, reading: Reading) ->
                 listed.setdefault(name.lower().removesuffix(".jpg"), []).append(
                     SPLIT_NAMES[found[1]]
                 )
-    placed = []
+    placed: list[Entry] = []
     for entry in entries:
         splits = set(listed.get(entry.image.lower().removesuffix(".jpg"), ()))
         split = next((name for name in ("test", "val", "train") if name in splits), entry.split)

@@ -129,7 +129,7 @@ def _has_letters(cell: str) -> bool:
 
 
 def _rows(lines: list[str], layout: Layout, path: Path) -> list[tuple[int, list[str]]]:
-    """(line number, cells). Files separated by tabs or bars often hold quotes that quote nothing."""
+    """(line number, cells). Between tabs or bars, a quote often quotes nothing."""
     body, separator = lines[layout.start :], layout.separator
     next_row = re.compile(rf"\n.*{_SUFFIX}\s*(?:{re.escape(separator)}|$)", re.IGNORECASE)
     reader = csv.reader(

@@ -21,7 +21,8 @@ from capnb.progress import progress_bar
 from capnb.runtime import Runtime
 from capnb.settings import BackboneSettings
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 @dataclass(frozen=True)

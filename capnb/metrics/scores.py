@@ -14,7 +14,8 @@ from capnb.errors import CapnbError, CapnbWarning
 from capnb.metrics import java as jars
 
 METRICS = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr", "SPICE")
-Candidates, References = Mapping[Any, str], Mapping[Any, Sequence[str]]
+Candidates = Mapping[Any, str]
+References = Mapping[Any, Sequence[str]]
 Tokenized = dict[int, list[str]]
 
 

@@ -42,13 +42,16 @@ class MemoryAttention(nn.Module):
         self.memory_values = nn.Parameter(torch.randn(slots, width) * max(slots, 1) ** -0.5)
         self.add_norm = AddNorm(width, dropout)
 
-    def heads_of(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def heads_of(
+        self, x: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         q, k, v = self.project(x).chunk(3, dim=-1)  # each (B, N, D)
         k = torch.cat([k, self.memory_keys.expand(len(x), -1, -1)], dim=1)  # (B, N + M, D)
         v = torch.cat([v, self.memory_values.expand(len(x), -1, -1)], dim=1)
         if mask is not None:  # memory is never padding
             mask = F.pad(mask, (0, self.slots), value=True)[:, None, None]
-        return *(split_heads(part, self.heads) for part in (q, k, v)), mask  # type: ignore[return-value]
+        q, k, v = (split_heads(part, self.heads) for part in (q, k, v))
+        return q, k, v, mask
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         attended = F.scaled_dot_product_attention(*self.heads_of(x, mask))  # (B, H, N, d)
@@ -118,7 +121,8 @@ class MeshedAttention(nn.Module):
         q = split_heads(by_image.pad(self.query(y)), self.heads)  # (B, H, tokens per image, d)
         contexts = []
         for level in image.unbind(dim=1):
-            attended = F.scaled_dot_product_attention(q, *level.chunk(2, dim=1), mask)
+            k, v = level.chunk(2, dim=1)
+            attended = F.scaled_dot_product_attention(q, k, v, mask)
             contexts.append(self.add_norm(y, self.mix(by_image.pack(merge_heads(attended)))))  # Cᵢ
         if not self.gates:
             return contexts[0], []

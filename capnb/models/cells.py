@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from capnb.cell import Cell
+from capnb.cell import ACTIVATIONS, Cell
 
 # (the input after `read`, state) → (output, next state)
 Recurrence = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -126,7 +126,7 @@ class Supernet(GraphCell):
     """
 
     def __init__(self, nodes: int, gated: bool, input_width: int, width: int) -> None:
-        chain = Cell(activations=("tanh",) * nodes, parents=tuple(range(nodes)), gated=gated)
+        chain = Cell(activations=ACTIVATIONS[:1] * nodes, parents=tuple(range(nodes)), gated=gated)
         super().__init__(chain, input_width, width)
 
     def _edges_to_own(self) -> Iterable[tuple[int, int]]:

@@ -30,7 +30,7 @@ class History:
 
     def best(self) -> float:
         """The validation CIDEr of the saved model: the target network, where there is one."""
-        return max(row.get("target", row["online"]) for row in self.validation)
+        return max(row["target" if "target" in row else "online"] for row in self.validation)
 
 
 class Reviewer(Protocol):

@@ -40,7 +40,7 @@ class Trainer:
     ) -> None:
         self.model, self.objective, self.teacher = model, objective, teacher
         self.settings, self.runtime, self.steps = settings, runtime, 0
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in model.parameters() if p.ndim > 1]},
             {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
         ]

@@ -87,9 +87,11 @@ def _find_layout(lines: list[str], path: Path, reading: Reading) -> Layout:
             if len(cells) > 1 and (names := list(filter(_is_image, cells)))
         }
         if with_image and not (reading.image_column or reading.caption_column):
-            return _layout_by_content(
-                top, position, min(with_image, key=with_image.__getitem__), path
-            )
+            separator = min(with_image, key=with_image.__getitem__)
+            layout = _layout_by_content(top, position, separator, path)
+            for j in (j for j, above in top if j < layout.start and separator in above):
+                reading.report("lines taken as a title or header", f"{path.name} line {j + 1}")
+            return layout
     raise CapnbError(
         f"{path} has no image column and caption column in its first {TOP_LINES} lines"
         + (f" (line {top[0][0] + 1} is {top[0][1][:60]!r})" if top else ": it is empty")
@@ -108,6 +110,8 @@ def _layout_by_content(
     others = {i: [row[i] for row in rows] for i in range(width) if i != image}
     splits = [i for i, cells in others.items() if all(c.lower() in SPLIT_NAMES for c in cells)]
     worded = [i for i, cells in others.items() if i not in splits and any(map(_has_letters, cells))]
+    if "#" in rows[0][image] and image + 1 in worded:  # a token file: the caption comes next
+        worded = [image + 1]
     above = _cells(top[first - 1][1], separator) if first else []
     if above and len(above) < width and _is_image(above[0]):  # a first row with no caption
         start = top[first - 1][0]

@@ -45,7 +45,7 @@ class Backbone:
                 f"model: {str(error)[:300]}"
             ) from error
         self.tower.network.eval().requires_grad_(False).to(self.device)
-        self._mean, self._std = torch.tensor([self.tower.mean, self.tower.std])[..., None, None]
+        self._mean, self._std = np.array([self.tower.mean, self.tower.std], np.float32)
 
     def prepare(self, source: ImageLike) -> Tensor:
         """One picture → (3, S, S), scaled as the network's training images were."""
@@ -54,7 +54,8 @@ class Backbone:
             image = ImageOps.fit(image, size, Image.Resampling.BICUBIC)
         else:
             image = image.resize(size, Image.Resampling.BICUBIC)
-        return (torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255 - self._mean) / self._std
+        pixels = (np.asarray(image, np.float32) / 255 - self._mean) / self._std  # (S, S, 3)
+        return torch.from_numpy(pixels).permute(2, 0, 1)
 
     @torch.no_grad()
     def run(self, pixels: Tensor) -> list[np.ndarray]:

@@ -110,7 +110,7 @@ class Lab:
     @staticmethod
     def _say_if_done(folder: Path, last_file: str) -> None:
         if (folder / last_file).exists():
-            print(f"The run {folder.name} finished earlier on this machine, and is reused.")
+            print(f"Reusing the finished run {folder.name}.")
 
 
 def begin(

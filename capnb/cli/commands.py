@@ -1,5 +1,6 @@
 """One function for each command. Each imports what it needs, as only some need PyTorch."""
 
+import importlib.util
 import json
 import sys
 from argparse import Namespace
@@ -175,10 +176,13 @@ def recipes(options: Namespace) -> None:
 
 
 def notebooks(options: Namespace) -> None:
-    for chapter in sorted(shipped_folder("book").glob("*.ipynb")):
-        copy, content = Path(options.folder) / chapter.name, chapter.read_bytes()
+    book = shipped_folder("book")
+    for page in sorted([*book.glob("*.ipynb"), *book.glob("reference/*.md")]):  # they link to these
+        copy, content = Path(options.folder) / page.relative_to(book), page.read_bytes()
         if copy.exists() and copy.read_bytes() != content:
             complain(f"{copy} differs from the book's, and is left as it is.")
         else:
             write_bytes(copy, content)
             print(copy)
+    if not all(map(importlib.util.find_spec, ("ipywidgets", "matplotlib", "skimage"))):
+        note("To run them, also install ipykernel, ipywidgets, matplotlib and scikit-image.")

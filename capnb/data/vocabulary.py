@@ -71,8 +71,10 @@ class Vocabulary:
         tokens = [self.tokens[i] for i in ids if i > END or i == UNKNOWN]
         if not self.is_bpe:
             return join_words(tokens)
-        raw = bytes(_BYTE_OF[character] for character in "".join(tokens))
+        raw = "".join(tokens).translate(_BYTE_OF).encode("latin-1")
         text = raw.decode(errors="replace").replace(_WORD_END, " ").strip()
+        if text.replace(" ", "").isalpha():
+            return text
         # BPE cuts at every digit and mark, and does not record whether a space stood there.
         text = re.sub(r"(?<=\w) ([-/]) (?=\w)|(?<=\d) ([.,:]) (?=\d)", r"\1\2", text)
         return join_words(re.sub(r"(?<=\d) (?=\d)| (?='t\b)", "", text).split())
@@ -87,6 +89,4 @@ def clip_tokenizer() -> Any:
 
 # BPE spells each byte as a printable character: itself if it is one, otherwise one from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): byte for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
-}
+_BYTE_OF = dict(enumerate((byte for byte in range(256) if byte not in _PRINTABLE), start=256))

@@ -4,6 +4,7 @@ import functools
 import os
 import shlex
 import tomllib
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from capnb.captioner import Captioner, load_captioner
 from capnb.cell import Cell
 from capnb.data.dataset import Dataset, Example
 from capnb.data.load import load_dataset
-from capnb.errors import CapnbError
+from capnb.errors import CapnbError, CapnbWarning
 from capnb.features import extract_features
 from capnb.files import PathLike, cache_folder, json_digest
 from capnb.recipe import Recipe, load_recipe, parse_changes
@@ -120,6 +121,20 @@ def begin(
     asked = parse_changes(shlex.split(os.environ.get("CAPNB_SET", ""))) | (changes or {})
     profile = profile or os.environ.get("CAPNB_PROFILE") or "quick"
     lab = Lab(profile, data or os.environ.get("CAPNB_DATA"), asked)
+    _print_warnings_plainly()
     backbone = lab.recipe("camel").backbone
     print(f"Profile {profile} on {choose_device()}: {backbone.name} at {backbone.image_size} px.")
     return lab
+
+
+def _print_warnings_plainly() -> None:
+    """Our warnings are about the reader's data, so a line of our source would only distract."""
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, CapnbWarning):
+            print(f"Warning: {message}")
+        else:
+            usual(message, category, *where, **more)
+
+    warnings.showwarning = show

@@ -26,9 +26,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise CapnbError(f"There is no encoding called {encoding!r}.") from None
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        where = f"{path}, line {line}: this is not {error.encoding}"
+        what = f"line {line}: this is not {error.encoding}"
         if encoding or _NOT_WESTERN.search(content):
-            raise CapnbError(f"{where}. Save it as UTF-8, or use --encoding.") from None
-        warnings.warn(f"{where}, so it is read as Windows-1252.", CapnbWarning, stacklevel=2)
+            raise CapnbError(f"{path}, {what}. Save it as UTF-8, or use --encoding.") from None
+        message = f"{path.name}, {what}, so it is read as Windows-1252."
+        warnings.warn(message, CapnbWarning, stacklevel=2)
         text = content.decode("cp1252")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -29,7 +29,7 @@ def _draw_lines(axes: Any, lines: Series, across: str, up: str) -> None:
         axes.plot(x, y, DASHES[i % 4], label=name, marker="o" if len(x) < 20 else None, ms=3)
     axes.set(xlabel=across, ylabel=up)
     if len(lines) > 1:
-        axes.legend()
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, columnspacing=1.2)
 
 
 def lines(

@@ -38,8 +38,15 @@ class Group:
     radius: float
     centres: tuple[Point, ...]
 
-    def covers(self, x: float, y: float, margin: float = 0.0) -> bool:
-        return any(max(abs(x - a), abs(y - b)) <= self.radius + margin for a, b in self.centres)
+    def regions(self, side: int) -> list[int]:
+        """The cells of a side × side grid, numbered row by row, that these objects touch."""
+        reach, middles = self.radius + 0.5 / side, [(i + 0.5) / side for i in range(side)]
+        return [
+            row * side + column
+            for row, y in enumerate(middles)
+            for column, x in enumerate(middles)
+            if any(max(abs(x - a), abs(y - b)) <= reach for a, b in self.centres)
+        ]
 
 
 def paint(

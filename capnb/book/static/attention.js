@@ -14,7 +14,7 @@ mount("attention", ({ pictures, side }) => {
   function load() {
     const shown = pictures[which.value];
     image.src = shown.image;
-    word = Math.min(2, shown.words.length - 1);
+    word = Math.max(0, shown.words.length - 2); // the last word before the end mark
     words.replaceChildren(...chips(shown.words, (i) => { word = i; draw(); }, word));
     draw();
   }
@@ -25,8 +25,8 @@ mount("attention", ({ pictures, side }) => {
     const weights = cells.map((_, region) => mean(maps.map((map) => map[region])));
     const peak = Math.max(...weights);
     const at = weights.indexOf(peak);
-    cells.forEach((cell, region) => { cell.style.opacity = 0.8 * (1 - weights[region] / peak); });
-    said.textContent = `For “${shown.words[word]}”, the brightest region is in row ${Math.floor(at / side) + 1}, ` +
+    cells.forEach((cell, region) => { cell.style.opacity = 0.75 * weights[region] / peak; });
+    said.textContent = `For “${shown.words[word]}”, the strongest region is in row ${Math.floor(at / side) + 1}, ` +
       `column ${(at % side) + 1}. It has ${(100 * peak).toFixed(0)}% of the attention.`;
     gauges.replaceChildren();
     if (!shown.memory) return;

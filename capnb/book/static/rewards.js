@@ -15,7 +15,7 @@ mount("rewards", ({ pictures }) => {
       const verdict = `${["▼ down", "= stays", "▲ up"][way + 1]} ${signed(advantages[k])}`;
       const gauge = bar(shown.rewards[k].toFixed(2), shown.rewards[k] / top, verdict, way < 0 ? "orange" : "blue");
       gauge.querySelector(".cx-track").append(el("span", { class: "cx-tick", style: `left:${(100 * baseline) / top}%` }));
-      return el("div", { class: "cx-beam" }, `${caption} `, el("small", {}, `log p ${signed(shown.log_probs[k])}`), gauge);
+      return el("div", { class: "cx-beam" }, `${caption} `, el("small", {}, `(log p ${signed(shown.log_probs[k])})`), gauge);
     }));
     const count = (way) => advantages.filter((advantage) => direction(advantage) === way).length;
     said.textContent = `Bars are rewards, and the tick is the baseline, ${baseline.toFixed(2)}. ` +

@@ -1,6 +1,7 @@
 """Run a copy of the chapters under nbmake, then build the book from it into `_build/html`."""
 
 import argparse
+import html
 import os
 import re
 import shutil
@@ -57,6 +58,16 @@ def tidy(path: Path, repository: str) -> None:
     nbformat.write(notebook, path)
 
 
+def keep_alt_text(path: Path) -> None:
+    """The book's builder drops an image output's alternative text, but leaves HTML alone."""
+    notebook = nbformat.read(path, 4)
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", ())):
+        if alt := output.get("metadata", {}).get("image/png", {}).get("alt"):
+            source = "data:image/png;base64," + output.data.pop("image/png")
+            output.data["text/html"] = f'<img src="{source}" alt="{html.escape(alt)}">'
+    nbformat.write(notebook, path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", default="quick", choices=("quick", "flickr8k", "coco"))
@@ -74,6 +85,7 @@ def main() -> None:
         tidy(chapter, os.environ.get("CAPNB_REPOSITORY") or config["repository"]["url"])
         if options.refresh:
             shutil.copy(chapter, ROOT / "book")
+        keep_alt_text(chapter)
     shutil.rmtree(ROOT / "_build" / "html", ignore_errors=True)
     builder = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()", "build"]
     flags = ["--all", "--warningiserror", "--keep-going", "--quiet", "--path-output", str(ROOT)]

@@ -62,6 +62,7 @@ def test_fifty_megapixels_are_read():
     assert load_image(saved(Image.new("L", (8660, 5780)), "JPEG")).size == (8660, 5780)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [13_000, 90_000])
 def test_too_many_pixels_are_refused_from_the_header_alone(side):
     content = bytearray(saved(UPRIGHT, "PNG"))

@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,32 +29,30 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 def load_image(source: ImageLike) -> Image.Image:
     """A path, a file's bytes, a PIL image or an (H, W[, C]) uint8 array, as upright RGB."""
     if isinstance(source, np.ndarray):
-        return _to_rgb(_from_array(source))
-    if isinstance(source, Image.Image):
-        return _to_rgb(source)
-    if not isinstance(source, str | os.PathLike | bytes):
+        source = _from_array(source)
+    if not isinstance(source, str | os.PathLike | bytes | Image.Image):
         raise CapnbError(f"Expected a path, a PIL image or an array, not {type(source).__name__}.")
-    name = "the file" if isinstance(source, bytes) else os.fspath(source)
-    too_large = f"Cannot read {name}: it has over {MAX_PIXELS:,} pixels. Scale it down."
     try:
-        size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
-        if size > MAX_IMAGE_BYTES:
-            raise CapnbError(f"Cannot read {name}: it is over {MAX_IMAGE_BYTES >> 20} MB.")
-        Image.init()
-        formats = [known for known in _FORMATS if known in Image.OPEN]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have our own limit
-            file = io.BytesIO(source) if isinstance(source, bytes) else source
-            with Image.open(file, formats=formats) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise CapnbError(too_large)
-                return _to_rgb(image)
+        return _to_rgb(source) if isinstance(source, Image.Image) else _decode(source)
     except Image.DecompressionBombError:
-        raise CapnbError(too_large) from None
+        reason = f"it has over {MAX_PIXELS:,} pixels. Scale it down"
     except UnidentifiedImageError:
-        raise CapnbError(f"Cannot read {name}: it is not an image in a known format.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
-        raise CapnbError(f"Cannot read {name}: {getattr(error, 'strerror', 0) or error}.") from None
+        reason = "it is not an image in a known format"
+    except Exception as error:  # a damaged file can make a decoder raise almost anything
+        reason = getattr(error, "strerror", None) or str(error)
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the picture"
+    raise CapnbError(f"Cannot read {name}: {reason}.")
+
+
+def _decode(source: PathLike | bytes) -> Image.Image:
+    if (len(source) if isinstance(source, bytes) else os.path.getsize(source)) > MAX_IMAGE_BYTES:
+        raise ValueError(f"it is over {MAX_IMAGE_BYTES >> 20} MB")
+    Image.init()
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    with Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN]) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return _to_rgb(image)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -69,12 +66,11 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
+    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
+        # Pillow's own conversion clips 16-bit grey to white.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "F":
-        raise CapnbError(
-            "Cannot read a floating-point image: its scale is unknown. Save it with 8 or 16 bits."
-        )
+        raise ValueError("its floating-point pixels have no known scale. Save it with 8 or 16 bits")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -19,7 +19,7 @@ GREY = "#777777"
 mpl.rcParams.update({
     "axes.prop_cycle": cycler(color=PALETTE), "axes.spines.top": False,
     "axes.spines.right": False, "axes.titlesize": 11, "font.size": 10.5, "legend.frameon": False,
-    "lines.linewidth": 1.8, "image.cmap": "cividis", 
+    "lines.linewidth": 1.8, "image.cmap": "cividis",
 })  # fmt: skip
 
 

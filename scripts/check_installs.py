@@ -57,13 +57,18 @@ def check(source: str, folder: Path, chapters: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chapters", default="*", help="a pattern for the chapters to run")
-    chapters = parser.parse_args().chapters
-    with tempfile.TemporaryDirectory() as built:
-        subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", built, ROOT], check=True)
-        for source in (next(Path(built).glob("*.whl")).as_uri(), f"git+{ROOT.as_uri()}"):
-            with tempfile.TemporaryDirectory() as folder:
-                check(source, Path(folder), chapters)
-    print("Both installs work.")
+    parser.add_argument("--only", choices=("wheel", "git"), help="check just one of the two")
+    options = parser.parse_args()
+    for kind in [options.only] if options.only else ["wheel", "git"]:
+        with tempfile.TemporaryDirectory() as folder:
+            # Older pips accept a URL after a name only if it has a host.
+            source = "git+" + ROOT.as_uri().replace("file://", "file://localhost", 1)
+            if kind == "wheel":
+                build = [sys.executable, "-m", "build", "--wheel", "-o", folder, ROOT]
+                subprocess.run(build, check=True)
+                source = next(Path(folder).glob("*.whl")).as_uri()
+            check(source, Path(folder), options.chapters)
+        print(f"The {kind} install works.")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import nbformat
 import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
-SOURCE = ROOT / "_build" / "source"
+SOURCE = ROOT / "build" / "source"  # nbmake passes over anything under _build
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
@@ -30,7 +30,7 @@ def run(chapters: list[Path], profile: str, data: str | None) -> None:
     if data:
         environment["CAPNB_DATA"] = str(Path(data).resolve())
     if profile == "quick":  # its runs are short, so they are always made by today's code
-        shutil.rmtree(runs := ROOT / "_build" / "runs", ignore_errors=True)
+        shutil.rmtree(runs := ROOT / "build" / "runs", ignore_errors=True)
         environment["CAPNB_RUNS"] = str(runs)
     # The kernel must be this environment's Python, whatever else is on the path.
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])

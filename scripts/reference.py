@@ -48,7 +48,11 @@ def benchmark() -> dict:
 def scores() -> str:
     return table(
         score_rows(
-            "camel-flickr8k-xe", "camel-flickr8k", "autocaption-flickr8k", "ensemble-flickr8k"
+            "camel-flickr8k-xe",
+            "camel-flickr8k",
+            "autocaption-flickr8k-xe",
+            "autocaption-flickr8k",
+            "ensemble-flickr8k",
         )
     )
 

@@ -32,7 +32,7 @@ def kill_when(arguments, ready):
 
 @pytest.mark.parametrize("job", ["xe", "scst", "search"])
 def test_a_killed_run_ends_with_the_same_weights(job, toy, trained, tmp_path):
-    common = {"train__epochs": 6, "model__dropout": 0.2}
+    common = {"train__epochs": 14, "model__dropout": 0.2}
     recipe = {
         "xe": toy_recipe(toy, teacher__dropout=True, **common),
         "scst": toy_recipe(
@@ -76,13 +76,13 @@ def test_a_killed_run_ends_with_the_same_weights(job, toy, trained, tmp_path):
 
 
 def test_a_killed_extraction_resumes(tiny_dinov2, tmp_path):
-    for i in range(400):
+    for i in range(1000):
         Image.new("RGB", (30, 30), (i % 256, i // 256, 0)).save(tmp_path / f"{i}.png")
-    (tmp_path / "c.csv").write_text("".join(f"{i}.png,a colour\n" for i in range(400)))
+    (tmp_path / "c.csv").write_text("".join(f"{i}.png,a colour\n" for i in range(1000)))
     settings, out = tiny_dinov2.replace(image_size=112), tmp_path / "cache"
     arguments = job_arguments("features", capnb.Recipe(backbone=settings), tmp_path / "c.csv", out)
     kill_when(arguments, lambda: any(path.stat().st_size for path in out.glob("*/*/*.jsonl")))
-    assert 0 < len(FeatureStore(next(out.glob("features/*")))) < 400
+    assert 0 < len(FeatureStore(next(out.glob("features/*")))) < 1000
     examples = capnb.load_dataset(tmp_path / "c.csv").examples
     found = extract_features(examples, settings, out / "features").read(examples)
     np.testing.assert_allclose(found, Backbone(settings)([e.image for e in examples]), atol=4e-3)

@@ -46,7 +46,7 @@ def _group(colour: str, shape: str, x: float, generator: random.Random) -> Group
     count = generator.choice([1, 1, 2, 3])
     large, flying = generator.random() < 0.5, generator.random() < 0.5
     radius = (0.11 if large else 0.07) if count > 1 else (0.17 if large else 0.085)
-    offsets = [[(0, 0)], [(-1.08, 0), (1.08, 0)], [(-1.08, 0), (1.08, 0), (0, -1.8)]][count - 1]
+    offsets = [(0.0, 0.0)] if count == 1 else [(-1.08, 0.0), (1.08, 0.0), (0.0, -1.8)][:count]
     y = (0.34 if flying else 0.9 - radius) + generator.uniform(-0.02, 0.04)
     x += generator.uniform(-0.02, 0.02)
     centres = tuple((x + dx * radius, y + dy * radius) for dx, dy in offsets)

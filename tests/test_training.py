@@ -41,12 +41,12 @@ def test_any_model_trains_under_any_objective(
     )
     assert first.train[-1]["cross_entropy"] < first.train[0]["cross_entropy"] / 1.5
 
-    def pays_for_cats(
+    def pays_for_sitting(
         reward, _, captions
     ):  # a planted reward, which cross-entropy knows nothing of
-        return (captions == reward.vocabulary.ids["cat"]).any(dim=-1).double()
+        return (captions == reward.vocabulary.ids["sits"]).any(dim=-1).double()
 
-    monkeypatch.setattr(Reward, "__call__", pays_for_cats)
+    monkeypatch.setattr(Reward, "__call__", pays_for_sitting)
     scst = {
         "start_from": str(tmp_path / "xe"),
         "train__objective": "scst",

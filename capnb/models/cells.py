@@ -46,6 +46,8 @@ class LstmCell(RecurrentCell):
         self.read = nn.Linear(input_width, 4 * width)
         self.recur = nn.Linear(width, 4 * width, bias=False)
         self.state_width = 2 * width  # the hidden state and the memory, side by side
+        # The forget gate starts nearly open: the same head start that a GraphCell's gates get.
+        nn.init.constant_(self.read.bias[width : 2 * width], 2.0)
 
     def recurrence(self) -> Recurrence:
         def step(x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

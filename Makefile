@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 WITH_DATA = $(if $(DATA),--data "$(DATA)")
 
-.PHONY: book test lint lab refresh results bench check-installs
+.PHONY: book test lint lab refresh results bench check-installs check-coco
 
 book: $(READY)
 	$(BIN)/python scripts/book.py --profile $(PROFILE) $(WITH_DATA)
@@ -34,6 +34,9 @@ bench: $(READY)
 
 check-installs: $(READY)
 	$(BIN)/python scripts/check_installs.py $(if $(CHAPTERS),--chapters "$(CHAPTERS)")
+
+check-coco: $(READY)
+	$(BIN)/python scripts/check_coco.py $(if $(CHAPTERS),--chapters "$(CHAPTERS)")
 
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -12,7 +12,7 @@ book: $(READY)
 # The browser tests open the pages that the chapters have just produced.
 test: lint
 	$(BIN)/python scripts/book.py
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 lint: $(READY)
 	$(BIN)/ruff check .

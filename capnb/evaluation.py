@@ -11,9 +11,10 @@ from capnb.data.images import load_image
 from capnb.errors import CapnbError
 from capnb.features import extract_features
 from capnb.files import PathLike, read_stamped, stamp, write_json
-from capnb.metrics import score, score_each
+from capnb.metrics import score
 from capnb.metrics.endings import broken_ending_rate
 from capnb.metrics.results import write_results
+from capnb.metrics.scores import cider_each
 from capnb.model_files import find_model
 from capnb.models import count_parameters
 from capnb.records import RECORD_VERSION
@@ -67,7 +68,7 @@ def evaluate(
         with_meteor = meteor and key == "scores" and runtime.is_main
         record[key] = score(scored, references, meteor=with_meteor) if scored else None
         if scored:  # enough to compare two records without the references
-            each = score_each(scored, references)["CIDEr"]
+            each = cider_each(list(scored.values()), [references[id] for id in scored])
             record[key.replace("scores", "cider_per_image")] = each.round(1).tolist()
     if out is not None and runtime.is_main:
         for name, written in predictions.items():

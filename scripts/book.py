@@ -15,6 +15,7 @@ import yaml
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "build" / "source"  # nbmake passes over anything under _build
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+Stages = list[list[list[Path]]]  # stages run in turn; a stage's lanes of chapters, side by side
 
 
 def copy_sources() -> list[Path]:
@@ -23,6 +24,18 @@ def copy_sources() -> list[Path]:
     for name in ("_config.yml", "_toc.yml"):
         shutil.copy(ROOT / name, SOURCE)
     return sorted((SOURCE / "book").glob("*.ipynb"))
+
+
+def in_stages(chapters: list[Path]) -> Stages:
+    """Share out the quick chapters, whose models are too small to keep two cores busy alone."""
+
+    def numbered(*numbers: int) -> list[Path]:
+        return [chapter for chapter in chapters if int(chapter.name[:2]) in numbers]
+
+    features = numbered(3, 5)  # these fill the store that the others read
+    autocaption, both_papers, own_data = numbered(9, 10, 11), numbered(12), numbered(14)
+    rest = [c for c in chapters if c not in features + autocaption + both_papers + own_data]
+    return [[features], [autocaption, rest], [both_papers, own_data]]
 
 
 def run(chapters: list[Path], profile: str, data: str | None) -> None:
@@ -36,9 +49,12 @@ def run(chapters: list[Path], profile: str, data: str | None) -> None:
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
     limit = 900 if profile == "quick" else 30 * 86400
     options = ["--nbmake", "--overwrite", f"--nbmake-timeout={limit}", "--durations=0", "-q"]
-    subprocess.run(
-        [sys.executable, "-m", "pytest", *options, *chapters], env=environment, check=True
-    )
+    for stage in in_stages(chapters) if profile == "quick" else [[chapters]]:
+        threads = {"OMP_NUM_THREADS": "1"} if len(stage) > 1 else {}
+        command = [sys.executable, "-m", "pytest", *options]
+        lanes = [subprocess.Popen([*command, *lane], env=environment | threads) for lane in stage]
+        if failure := max(abs(lane.wait()) for lane in lanes):
+            sys.exit(failure)
 
 
 def tidy(path: Path, repository: str) -> None:

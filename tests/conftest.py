@@ -36,7 +36,7 @@ def isolated(tmp_path_factory):
         yield
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("CAPNB_TEST_DATA")
     if not folder:

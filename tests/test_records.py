@@ -11,18 +11,37 @@ import capnb
 from capnb.experiments.evidence import claims, verdict, weigh
 from capnb.experiments.run import experiments
 from capnb.files import shipped_folder
+from capnb.metrics.scores import cider_each
 from capnb.model_files import shipped_models
+from capnb.recipe import differences
 from capnb.records import load_predictions, load_record, record_names
 
 
-@pytest.mark.parametrize("name", record_names())
-def test_a_records_predictions_rescore_to_its_scores(name, real_data, java):
-    references = capnb.load_dataset(real_data / "flickr8k", warn=False).references("test")
+@pytest.fixture(scope="module")
+def references(real_data):
+    return capnb.load_dataset(real_data / "flickr8k", warn=False).references("test")
+
+
+@pytest.mark.parametrize("name", experiments())
+def test_a_records_predictions_rescore_to_its_scores(name, references, java):
     record, predictions = load_record(name), load_predictions(name)
     assert predictions.keys() == references.keys()
     found = capnb.score(predictions, references, meteor=False)
     assert found == pytest.approx(record["scores"] | {"METEOR": None})
     assert np.mean(record["cider_per_image"]) == pytest.approx(found["CIDEr"], abs=0.05)
+    if "online_scores" in record:
+        each = cider_each(
+            list(load_predictions(name, online=True).values()), [*references.values()]
+        )
+        assert each == pytest.approx(record["online_cider_per_image"], abs=0.051)
+        assert each.mean() == pytest.approx(record["online_scores"]["CIDEr"], abs=0.05)
+
+
+@pytest.mark.parametrize("name", [name for name, e in experiments().items() if e.recipe])
+def test_a_record_was_made_with_todays_recipe(name):
+    wanted, used = experiments()[name].load().model_dump(mode="json"), load_record(name)["recipe"]
+    decided_later = {"decode"} | ({"backbone", "text", "model"} if used["start_from"] else set())
+    assert differences(*({k: r[k] for k in r.keys() - decided_later} for r in (wanted, used))) == []
 
 
 @pytest.mark.parametrize("name", shipped_models())
@@ -43,7 +62,7 @@ def test_every_experiment_has_a_valid_recipe_and_every_claim_its_experiments():
         for side in ("with", "without")
         for arm in claim.get(side, ())
     }
-    assert {arm.removesuffix(":online") for arm in arms} | set(record_names()) <= known.keys()
+    assert {arm.removesuffix(":online") for arm in arms} <= known.keys() == set(record_names())
 
 
 def test_verdicts_follow_the_interval():

@@ -115,6 +115,25 @@ def scatter(
     show(figure, f"Scatter plot of {up} against {across}, for {', '.join(points)}.", source, text)
 
 
+def intervals(
+    found: Mapping[str, tuple[float, float, float]],
+    reported: Mapping[str, float],
+    text: str,
+    source: str,
+) -> None:
+    """A forest plot: each (difference, low, high), and the paper's difference if it gives one."""
+    figure, axes = canvas(height=1.1 + 0.27 * len(found))
+    (gaps, lows, highs), rows = np.array(list(found.values())).T, list(found)
+    axes.axvline(0, color=GREY, linewidth=1)
+    axes.errorbar(gaps, rows, xerr=[gaps - lows, highs - gaps], fmt="o", ms=4, label="here")
+    axes.plot(list(reported.values()), list(reported), "x", color=VERMILION, label="paper")
+    axes.set(xlabel="gain in CIDEr", ylim=(len(rows) - 0.5, -0.5))
+    axes.tick_params(axis="y", labelsize=9, length=0)
+    axes.grid(axis="y", alpha=0.25)
+    figure.legend(loc="outside upper right", ncols=2)
+    show(figure, "Each claim's gain in CIDEr with its interval, around a line at 0.", source, text)
+
+
 def as_grid(weights: Any) -> np.ndarray:
     """(N, ...) → (√N, √N, ...). Regions are stored row by row."""
     weights = np.asarray(weights)

@@ -40,18 +40,21 @@ def formatted(value: object, digits: int = 1) -> str:
 
 
 def html_table(rows: Sequence[Mapping[str, object]], digits: int = 1) -> str:
+    """On a phone, the book's style turns each row of a wide table into a labelled block."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
     worded = {name for name in columns if any(isinstance(row.get(name), str) for row in rows)}
 
     def line(tag: str, cells: Mapping[str, object]) -> str:
         return "<tr>" + "".join(
-            f'<{tag} style="text-align:{"left" if name in worded else "right"}">'
+            f'<{tag} data-label="{escape(name)}" '
+            f'style="text-align:{"left" if name in worded else "right"}">'
             f"{escape(formatted(cells.get(name), digits))}</{tag}>"
             for name in columns
         ) + "</tr>"  # fmt: skip
 
     head, body = line("th", {name: name for name in columns}), "".join(line("td", r) for r in rows)
-    table = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+    wide = ' class="capnb-wide"' * (len(columns) > 4)
+    table = f"<table{wide}><thead>{head}</thead><tbody>{body}</tbody></table>"
     return f'<div style="overflow-x:auto" tabindex="0">{table}</div>'
 
 

@@ -20,6 +20,7 @@ from capnb.data.load import load_dataset
 from capnb.errors import CapnbError, CapnbWarning
 from capnb.features import extract_features
 from capnb.files import PathLike, cache_folder, json_digest
+from capnb.metrics.scores import cider_each
 from capnb.recipe import Recipe, load_recipe, parse_changes
 from capnb.runtime import choose_device
 from capnb.search import SearchResult, search_cell
@@ -72,6 +73,10 @@ class Lab:
         found = extract_features(examples, recipe.backbone, on_the_fly=recipe.data.on_the_fly)
         return found.read(examples)
 
+    def cider(self, examples: Sequence[Example], captions: Sequence[str]) -> float:
+        """The score of one caption for each example."""
+        return float(cider_each(captions, [example.captions for example in examples]).mean())
+
     def train(
         self,
         part: str,
@@ -98,7 +103,9 @@ class Lab:
         return Run(folder, history)
 
     def search(self) -> SearchResult:
-        folder = self.folder_for("search", recipe := self.recipe("search"))
+        """A search without its retraining, which the chapters do with `train_cell`."""
+        recipe = self.recipe("search", {"search.retrain": False})
+        folder = self.folder_for("search", recipe)
         self._say_if_done(folder, "cell.json")
         return search_cell(recipe, self.dataset, folder)
 

@@ -1,7 +1,18 @@
-"""Tables of the recorded Flickr8k runs."""
+"""Tables and plots of the recorded Flickr8k runs."""
 
+from scipy.stats import spearmanr
+
+from capnb.book import charts
 from capnb.book.display import FLICKR8K, RECORDED, table
-from capnb.experiments.evidence import claims, score_rows, weigh
+from capnb.experiments.evidence import (
+    claims,
+    difference,
+    mean_cider,
+    score_rows,
+    weigh,
+    why_not_run,
+)
+from capnb.records import load_predictions, load_record
 
 
 def scores(*names: str, text: str) -> None:
@@ -15,3 +26,64 @@ def verdicts(*names: str) -> None:
         "± is the standard deviation over runs. Brackets hold a 95% interval over test images."
     )
     table([weigh(known[name]) for name in names], text, RECORDED)
+
+
+def all_differences(text: str) -> None:
+    run = [claim for claim in claims().values() if not why_not_run(claim)]
+    reported = {c["claim"]: c["paper"][0] - c["paper"][1] for c in run if "paper" in c}
+    found = {claim["claim"]: difference(claim) for claim in run}
+    charts.intervals(
+        found, reported, f"{FLICKR8K}; the papers' gains are on COCO. {text}", RECORDED
+    )
+
+
+def networks(runs: dict[str, list[str]], text: str) -> None:
+    """The online and the target network of each group of seeds."""
+    rows = [
+        {
+            "runs": label,
+            "seeds": len(names),
+            "online": mean_cider([f"{name}:online" for name in names]),
+            "target": mean_cider(names),
+        }
+        for label, names in runs.items()
+    ]
+    table(rows, f"CIDEr on the {FLICKR8K}; ± is the deviation over seeds. {text}", RECORDED)
+
+
+def habits(runs: dict[str, str], text: str) -> None:
+    """What a score leaves out: how long the captions are, how varied, and how they end."""
+    rows = []
+    for label, name in runs.items():
+        record, captions = load_record(name), list(load_predictions(name).values())
+        rows.append(
+            {
+                "run": label,
+                "CIDEr": record["scores"]["CIDEr"],
+                "words": sum(len(caption.split()) for caption in captions) / len(captions),
+                "% different": 100 * len(set(captions)) / len(captions),
+                "% broken off": float(record["broken_endings"]),
+            }
+        )
+    table(rows, f"{FLICKR8K}. {text}", RECORDED)
+
+
+def ranking(runs: dict[str, str], text: str) -> None:
+    found = {label: load_record(name)["scores"]["CIDEr"] for label, name in runs.items()}
+    best_first = dict(sorted(found.items(), key=lambda item: -item[1]))
+    charts.bars(best_first, "test CIDEr", f"{FLICKR8K}. {text}", RECORDED)
+
+
+def shared_against_retrained(name: str) -> None:
+    """The random cells on the supernet of the search `name`, and after their own training."""
+    rewards = load_record(name)["search"]["random_cell_rewards"]
+    points = {
+        f"random {i}": (100 * reward, load_record(f"random-cell-{i}")["validation_cider"])
+        for i, reward in enumerate(rewards)
+    }
+    correlation = spearmanr(*zip(*points.values(), strict=True))
+    text = (
+        f"Flickr8k's validation split. The rank correlation is {correlation.statistic:.2f}. With "
+        f"{len(points)} cells, it would have to pass about 0.9 to rule out chance."
+    )
+    charts.scatter(points, "CIDEr on shared weights", "CIDEr after retraining", text, RECORDED)

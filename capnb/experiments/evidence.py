@@ -1,6 +1,7 @@
 """Verdicts on the claims in `claims.toml`, computed from the records."""
 
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,14 @@ import numpy as np
 from capnb.metrics.statistics import paired_bootstrap
 from capnb.records import load_record, record_names
 
+Claim = dict[str, Any]
 
-def claims() -> dict[str, dict[str, Any]]:
+
+def claims() -> dict[str, Claim]:
     return tomllib.loads(Path(__file__).with_name("claims.toml").read_text(encoding="utf-8"))
 
 
-def per_image(arms: list[str]) -> np.ndarray:
+def per_image(arms: Sequence[str]) -> np.ndarray:
     """(records, images) CIDEr."""
     parts = (arm.partition(":") for arm in arms)
     return np.array(
@@ -25,11 +28,29 @@ def per_image(arms: list[str]) -> np.ndarray:
     )
 
 
+def mean_cider(arms: Sequence[str]) -> str:
+    """The arms' mean test CIDEr, with the standard deviation over them if there are several."""
+    scores = per_image(arms).mean(axis=1)
+    return f"{scores.mean():.1f}" + (f" ± {scores.std(ddof=1):.1f}" if len(scores) > 1 else "")
+
+
+def why_not_run(claim: Claim) -> str | None:
+    if "needs" in claim:
+        return f"it needs {claim['needs']}"
+    arms = {arm.partition(":")[0] for arm in claim["with"] + claim["without"]}
+    return "no record yet" if arms - set(record_names()) else None
+
+
+def difference(claim: Claim) -> tuple[float, float, float]:
+    """What the claim's side gains, and the ends of its interval."""
+    return paired_bootstrap(*(per_image(claim[side]).mean(axis=0) for side in ("with", "without")))
+
+
 def verdict(low: float, high: float) -> str:
     return "held" if low > 0 else "reversed" if high < 0 else "not distinguishable here"
 
 
-def weigh(claim: dict[str, Any]) -> dict[str, str | None]:
+def weigh(claim: Claim) -> dict[str, str | None]:
     """One row of the table of claims."""
     paper = "{:.1f} against {:.1f}".format(*claim["paper"]) if "paper" in claim else None
     row = {
@@ -38,22 +59,14 @@ def weigh(claim: dict[str, Any]) -> dict[str, str | None]:
         "Here": None,
         "Difference": None,
     }
-    if "needs" in claim:
-        return row | {"Verdict": f"not run: it needs {claim['needs']}"}
-    if {arm.partition(":")[0] for arm in claim["with"] + claim["without"]} - set(record_names()):
-        return row | {"Verdict": "not run: no record yet"}
-    sides = per_image(claim["with"]), per_image(claim["without"])
-    gap, low, high = paired_bootstrap(sides[0].mean(axis=0), sides[1].mean(axis=0))
-    here = " against ".join(_with_spread(side.mean(axis=1)) for side in sides)
+    if reason := why_not_run(claim):
+        return row | {"Verdict": f"not run: {reason}"}
+    gap, low, high = difference(claim)
     return row | {
-        "Here": here,
+        "Here": f"{mean_cider(claim['with'])} against {mean_cider(claim['without'])}",
         "Difference": f"{gap:+.1f} [{low:+.1f}, {high:+.1f}]",
         "Verdict": verdict(low, high),
     }
-
-
-def _with_spread(scores: np.ndarray) -> str:
-    return f"{scores.mean():.1f}" + (f" ± {scores.std(ddof=1):.1f}" if len(scores) > 1 else "")
 
 
 def score_rows(*names: str) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from pycocoevalcap.rouge.rouge import Rouge
 from capnb.data.words import split_words
 from capnb.errors import CapnbError, CapnbWarning
 from capnb.metrics import java as jars
+from capnb.metrics.cider import CiderD
 
 METRICS = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr", "SPICE")
 Candidates = Mapping[Any, str]
@@ -55,6 +56,12 @@ def score_each(
     """BLEU, ROUGE-L and CIDEr of each caption, in the order of `candidates`."""
     found = _word_overlap(*_tokenized(candidates, references, java))
     return {name: 100 * np.asarray(each) for name, (_, each) in found.items()}
+
+
+def cider_each(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+    """The CIDEr of `score_each` alone, and much sooner."""
+    cider = CiderD(map(split_words, texts) for texts in references)
+    return 100 * cider(range(len(captions)), [split_words(caption) for caption in captions])
 
 
 def _word_overlap(ours: Tokenized, theirs: Tokenized) -> dict[str, tuple[float, Sequence[float]]]:

@@ -153,7 +153,8 @@ def commands() -> str:
             usage = " ".join([*action.option_strings, value]).strip()
             needed = " (required)" * bool(action.required and action.option_strings)
             rows.append({"Argument": f"`{usage}`", "Meaning": action.help + needed})
-        parts.append(f"### capnb {name}\n\n{parser.description}\n\n{table(rows)}")
+        about = re.sub(r"--[\w-]+", r"`\g<0>`", parser.description)  # or it is set as a dash
+        parts.append(f"### capnb {name}\n\n{about}\n\n{table(rows)}")
     return "\n\n".join(parts)
 
 

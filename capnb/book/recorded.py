@@ -1,5 +1,6 @@
 """Tables and plots of the recorded Flickr8k runs."""
 
+import numpy as np
 from scipy.stats import spearmanr
 
 from capnb.book import charts
@@ -74,16 +75,16 @@ def ranking(runs: dict[str, str], text: str) -> None:
     charts.bars(best_first, "test CIDEr", f"{FLICKR8K}. {text}", RECORDED)
 
 
-def shared_against_retrained(name: str) -> None:
-    """The random cells on the supernet of the search `name`, and after their own training."""
-    rewards = load_record(name)["search"]["random_cell_rewards"]
-    points = {
-        f"random {i}": (100 * reward, load_record(f"random-cell-{i}")["validation_cider"])
-        for i, reward in enumerate(rewards)
-    }
-    correlation = spearmanr(*zip(*points.values(), strict=True))
+def shared_against_retrained() -> None:
+    """The random cells on the six-node searches' supernets, and after their own training."""
+    records = (load_record(name) for name in claims()["chance"]["with"])
+    shared = 100 * np.array([record["search"]["random_cell_rewards"] for record in records])
+    retrained = [load_record(name)["validation_cider"] for name in claims()["chance"]["without"]]
+    pairs = zip(shared.mean(axis=0), retrained, strict=True)  # shared is (supernets, cells)
+    correlations = ", ".join(f"{spearmanr(one, retrained).statistic:.2f}" for one in shared)
     text = (
-        f"Flickr8k's validation split. The rank correlation is {correlation.statistic:.2f}. With "
-        f"{len(points)} cells, it would have to pass about 0.9 to rule out chance."
+        f"Flickr8k's validation split, averaged over {len(shared)} supernets that differ only in "
+        f"their seed. Their separate rank correlations with retraining are {correlations}."
     )
+    points = {f"random cell {i}": pair for i, pair in enumerate(pairs)}
     charts.scatter(points, "CIDEr on shared weights", "CIDEr after retraining", text, RECORDED)

@@ -17,7 +17,8 @@ from capnb.records import load_predictions, load_record
 
 
 def scores(*names: str, text: str) -> None:
-    table(score_rows(*names), f"{FLICKR8K}. {text}", RECORDED)
+    rough = "Minutes are rough, since runs shared their two cores."
+    table(score_rows(*names), f"{FLICKR8K}. {text} {rough}", RECORDED)
 
 
 def verdicts(*names: str) -> None:

@@ -31,7 +31,13 @@ def per_image(arms: Sequence[str]) -> np.ndarray:
 def mean_cider(arms: Sequence[str]) -> str:
     """The arms' mean test CIDEr, with the standard deviation over them if there are several."""
     scores = per_image(arms).mean(axis=1)
-    return f"{scores.mean():.1f}" + (f" ± {scores.std(ddof=1):.1f}" if len(scores) > 1 else "")
+    spread = f" ± {scores.std(ddof=1):.1f}" if len(scores) > 1 else ""
+    return _unbroken(f"{scores.mean():.1f}{spread}")
+
+
+def _unbroken(text: str) -> str:
+    """A narrow column must not wrap in the middle of a figure."""
+    return text.replace(" ", "\N{NO-BREAK SPACE}").replace("-", "\N{MINUS SIGN}")
 
 
 def why_not_run(claim: Claim) -> str | None:
@@ -64,7 +70,7 @@ def weigh(claim: Claim) -> dict[str, str | None]:
     gap, low, high = difference(claim)
     return row | {
         "Here": f"{mean_cider(claim['with'])} against {mean_cider(claim['without'])}",
-        "Difference": f"{gap:+.1f} [{low:+.1f}, {high:+.1f}]",
+        "Difference": " ".join(map(_unbroken, (f"{gap:+.1f}", f"[{low:+.1f}, {high:+.1f}]"))),
         "Verdict": verdict(low, high),
     }
 

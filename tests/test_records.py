@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import capnb
-from capnb.experiments.evidence import claims, verdict, weigh
-from capnb.experiments.run import experiments
+from capnb.experiments import evidence
+from capnb.experiments.evidence import claims, per_image, verdict, weigh
+from capnb.experiments.plan import experiments, runs_of
 from capnb.files import shipped_folder
 from capnb.metrics.scores import cider_each
 from capnb.model_files import shipped_models
@@ -56,24 +57,38 @@ def test_a_shipped_model_writes_its_recorded_captions_from_the_photographs(name,
 def test_every_experiment_has_a_valid_recipe_and_every_claim_its_experiments():
     known = experiments()
     assert all(experiment.command()[0] == "capnb" for experiment in known.values())
-    arms = {
-        arm
-        for claim in claims().values()
-        for side in ("with", "without")
-        for arm in claim.get(side, ())
-    }
-    assert {arm.removesuffix(":online") for arm in arms} <= known.keys() == set(record_names())
+    assert known.keys() == set(record_names())
+    for claim in claims().values():
+        assert weigh(claim)["Verdict"].startswith("not run") == ("needs" in claim)
 
 
-def test_verdicts_follow_the_interval():
+def test_an_experiments_name_stands_for_its_seeds_and_no_others():
+    assert runs_of("teacher-0") == ["teacher-0-seed0", "teacher-0-seed1", "teacher-0-seed2"]
+    assert runs_of("teacher-0-seed1") == ["teacher-0-seed1"]
+    assert runs_of("camel-flickr8k") == ["camel-flickr8k"]
+    assert per_image("random-cell").shape == (6, 1000)
+    with pytest.raises(capnb.CapnbError, match="no experiment teacher[.]"):
+        runs_of("teacher")
+
+
+def test_a_second_stage_continues_its_own_seed():
+    for seed, name in enumerate(runs_of("pairing-best")):
+        second = experiments()[name]
+        first = experiments()[second.after]
+        assert second.load().seed == first.load().seed == seed
+        assert Path(second.load().start_from) == first.out
+
+
+def test_verdicts_follow_the_interval(monkeypatch):
     assert [verdict(*interval) for interval in [(0.1, 2), (-1, 1), (-2, -0.1)]] == [
         "held",
         "not distinguishable here",
         "reversed",
     ]
-    claim = {"claim": "", "with": ["camel-flickr8k-xe"], "without": ["show-tell-flickr8k-cell"]}
+    claim = {"claim": "", "with": "camel-flickr8k-xe", "without": "teacher-0"}
     assert weigh(claim)["Verdict"] == "held"
-    assert weigh(claim | {"with": ["no-such-record"]})["Verdict"].startswith("not run")
+    monkeypatch.setattr(evidence, "record_names", lambda: set(record_names()) - {"teacher-0-seed1"})
+    assert weigh(claim)["Verdict"] == "not run: no record yet"
 
 
 def test_the_shipped_data_fits_its_budget():

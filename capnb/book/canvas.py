@@ -24,10 +24,10 @@ mpl.rcParams.update({
 
 
 def canvas(
-    columns: int = 1, rows: int = 1, height: float = 2.7, **options: Any
+    columns: int = 1, rows: int = 1, height: float = 2.7, width: float = 6.2, **options: Any
 ) -> tuple[Figure, Any]:
     """Narrow enough that its text can still be read on a phone."""
-    figure = Figure(figsize=(6.2, height), layout="constrained")
+    figure = Figure(figsize=(width, height), layout="constrained")
     return figure, figure.subplots(rows, columns, **options)
 
 

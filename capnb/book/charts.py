@@ -122,16 +122,34 @@ def intervals(
     source: str,
 ) -> None:
     """A forest plot: each (difference, low, high), and the paper's difference if it gives one."""
-    figure, axes = canvas(height=1.1 + 0.27 * len(found))
+    figure, axes = canvas(height=0.9 + 0.4 * len(found), width=4.6)
     (gaps, lows, highs), rows = np.array(list(found.values())).T, list(found)
     axes.axvline(0, color=GREY, linewidth=1)
     axes.errorbar(gaps, rows, xerr=[gaps - lows, highs - gaps], fmt="o", ms=4, label="here")
     axes.plot(list(reported.values()), list(reported), "x", color=VERMILION, label="paper")
-    axes.set(xlabel="gain in CIDEr", ylim=(len(rows) - 0.5, -0.5))
-    axes.tick_params(axis="y", labelsize=9, length=0)
-    axes.grid(axis="y", alpha=0.25)
+    # Above its bar, a long name takes no width from the plot, and so stays legible on a phone.
+    place, backing = axes.get_yaxis_transform(), {"color": "white", "pad": 0.5}
+    for row, name in enumerate(rows):
+        axes.text(0, row - 0.27, name, transform=place, fontsize=10, bbox=backing)
+    axes.set(xlabel="gain in CIDEr", ylim=(len(rows) - 0.6, -0.8), yticks=[])
+    axes.spines.left.set_visible(False)
+    axes.grid(axis="x", alpha=0.25)
     figure.legend(loc="outside upper right", ncols=2)
     show(figure, "Each claim's gain in CIDEr with its interval, around a line at 0.", source, text)
+
+
+def dots(groups: Mapping[str, Sequence[float]], label: str, text: str, source: str) -> None:
+    """A row for each group: a dot for each of its values, and a stroke at their mean."""
+    figure, axes = canvas(height=1.1 + 0.32 * len(groups), width=5.2)
+    means = {name: float(np.mean(values)) for name, values in groups.items()}
+    each = [(value, name) for name, values in groups.items() for value in values]
+    axes.plot(*zip(*each, strict=True), "o", alpha=0.7, label="one run")
+    axes.plot(list(means.values()), list(means), "|", ms=16, mew=2, label="mean")
+    axes.set(xlabel=label, ylim=(len(groups) - 0.5, -0.5))
+    axes.grid(axis="y", alpha=0.25)
+    figure.legend(loc="outside upper right", ncols=2)
+    listed = "; ".join(f"{name} {mean:.1f}" for name, mean in means.items())
+    show(figure, f"Dot plot of {label}. The means are: {listed}.", source, text)
 
 
 def as_grid(weights: Any) -> np.ndarray:

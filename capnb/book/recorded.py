@@ -1,5 +1,7 @@
 """Tables and plots of the recorded Flickr8k runs."""
 
+from statistics import fmean
+
 import numpy as np
 from scipy.stats import spearmanr
 
@@ -9,10 +11,12 @@ from capnb.experiments.evidence import (
     claims,
     difference,
     mean_cider,
+    per_image,
     score_rows,
     weigh,
     why_not_run,
 )
+from capnb.experiments.plan import runs_of
 from capnb.records import load_predictions, load_record
 
 
@@ -39,48 +43,44 @@ def all_differences(text: str) -> None:
     )
 
 
-def networks(runs: dict[str, list[str]], text: str) -> None:
-    """The online and the target network of each group of seeds."""
+def networks(named: dict[str, str], text: str) -> None:
+    """The online and the target network of each experiment."""
     rows = [
-        {
-            "runs": label,
-            "seeds": len(names),
-            "online": mean_cider([f"{name}:online" for name in names]),
-            "target": mean_cider(names),
-        }
-        for label, names in runs.items()
+        {"runs": label, "online": mean_cider(f"{name}:online"), "target": mean_cider(name)}
+        for label, name in named.items()
     ]
     table(rows, f"CIDEr on the {FLICKR8K}; ± is the deviation over seeds. {text}", RECORDED)
 
 
-def habits(runs: dict[str, str], text: str) -> None:
+def habits(named: dict[str, str], text: str) -> None:
     """What a score leaves out: how long the captions are, how varied, and how they end."""
     rows = []
-    for label, name in runs.items():
-        record, captions = load_record(name), list(load_predictions(name).values())
-        rows.append(
-            {
-                "run": label,
-                "CIDEr": record["scores"]["CIDEr"],
-                "words": sum(len(caption.split()) for caption in captions) / len(captions),
-                "% different": 100 * len(set(captions)) / len(captions),
-                "% broken off": float(record["broken_endings"]),
-            }
-        )
+    for label, name in named.items():
+        runs = [_habits_of(run) for run in runs_of(name)]
+        means = {key: fmean(run[key] for run in runs) for key in runs[0]}
+        rows.append({"run": label, "CIDEr": mean_cider(name)} | means)
     table(rows, f"{FLICKR8K}. {text}", RECORDED)
 
 
-def ranking(runs: dict[str, str], text: str) -> None:
-    found = {label: load_record(name)["scores"]["CIDEr"] for label, name in runs.items()}
-    best_first = dict(sorted(found.items(), key=lambda item: -item[1]))
-    charts.bars(best_first, "test CIDEr", f"{FLICKR8K}. {text}", RECORDED)
+def _habits_of(run: str) -> dict[str, float]:
+    captions = list(load_predictions(run).values())
+    return {
+        "words": fmean(len(caption.split()) for caption in captions),
+        "% different": 100 * len(set(captions)) / len(captions),
+        "% broken off": load_record(run)["broken_endings"],
+    }
+
+
+def each_run(named: dict[str, str], text: str) -> None:
+    found = {label: per_image(name).mean(axis=1).tolist() for label, name in named.items()}
+    charts.dots(found, "test CIDEr", f"{FLICKR8K}. {text}", RECORDED)
 
 
 def shared_against_retrained() -> None:
     """The random cells on the six-node searches' supernets, and after their own training."""
-    records = (load_record(name) for name in claims()["chance"]["with"])
+    records = map(load_record, runs_of("search-6-nodes"))
     shared = 100 * np.array([record["search"]["random_cell_rewards"] for record in records])
-    retrained = [load_record(name)["validation_cider"] for name in claims()["chance"]["without"]]
+    retrained = [load_record(name)["validation_cider"] for name in runs_of("random-cell")]
     pairs = zip(shared.mean(axis=0), retrained, strict=True)  # shared is (supernets, cells)
     correlations = ", ".join(f"{spearmanr(one, retrained).statistic:.2f}" for one in shared)
     text = (

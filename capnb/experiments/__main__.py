@@ -7,8 +7,8 @@ from pathlib import Path
 from capnb.cli import guarded
 from capnb.data.download import fetch_flickr8k
 from capnb.data.load import load_dataset
-from capnb.errors import CapnbError
-from capnb.experiments.run import experiments, record_expert_agreement, run_experiment
+from capnb.experiments.plan import experiments, runs_of
+from capnb.experiments.run import record_expert_agreement, run_experiment
 from capnb.progress import note
 from capnb.records import record_names, results_folder
 
@@ -17,14 +17,13 @@ AGREEMENT = "expert-agreement"
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m capnb.experiments", description=__doc__)
-    parser.add_argument("names", nargs="*", help="only these experiments")
+    parser.add_argument("names", nargs="*", help="only these experiments, or these seeds of them")
     parser.add_argument("--data", type=Path, help="Flickr8k's folder (default: download it)")
     options, known = parser.parse_args(), experiments()
-    if unknown := set(options.names) - {*known, AGREEMENT}:
-        raise CapnbError(f"There is no experiment {unknown.pop()}. They are: {', '.join(known)}.")
+    asked = [[name] if name == AGREEMENT else runs_of(name) for name in options.names]
     folder = options.data or fetch_flickr8k()
     dataset = load_dataset(folder, warn=False)
-    for name in options.names or [*known, AGREEMENT]:
+    for name in [run for runs in asked for run in runs] or [*known, AGREEMENT]:
         if name in record_names() or (results_folder() / f"{name}.json").exists():
             continue
         note(f"Running {name}.")

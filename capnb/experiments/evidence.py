@@ -1,36 +1,33 @@
 """Verdicts on the claims in `claims.toml`, computed from the records."""
 
 import tomllib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from capnb.experiments.plan import runs_of
 from capnb.metrics.statistics import paired_bootstrap
 from capnb.records import load_record, record_names
 
 Claim = dict[str, Any]
+SIDES = ("with", "without")
 
 
 def claims() -> dict[str, Claim]:
     return tomllib.loads(Path(__file__).with_name("claims.toml").read_text(encoding="utf-8"))
 
 
-def per_image(arms: Sequence[str]) -> np.ndarray:
-    """(records, images) CIDEr."""
-    parts = (arm.partition(":") for arm in arms)
-    return np.array(
-        [
-            load_record(name)["online_" * bool(online) + "cider_per_image"]
-            for name, online, _ in parts
-        ]
-    )
+def per_image(arm: str) -> np.ndarray:
+    """(runs, images) CIDEr of an experiment, or of its online network as `name:online`."""
+    name, _, online = arm.partition(":")
+    key = "online_cider_per_image" if online else "cider_per_image"
+    return np.array([load_record(run)[key] for run in runs_of(name)])
 
 
-def mean_cider(arms: Sequence[str]) -> str:
-    """The arms' mean test CIDEr, with the standard deviation over them if there are several."""
-    scores = per_image(arms).mean(axis=1)
+def mean_cider(arm: str) -> str:
+    """The runs' mean test CIDEr, with the standard deviation over them if there are several."""
+    scores = per_image(arm).mean(axis=1)
     spread = f" ± {scores.std(ddof=1):.1f}" if len(scores) > 1 else ""
     return _unbroken(f"{scores.mean():.1f}{spread}")
 
@@ -43,13 +40,13 @@ def _unbroken(text: str) -> str:
 def why_not_run(claim: Claim) -> str | None:
     if "needs" in claim:
         return f"it needs {claim['needs']}"
-    arms = {arm.partition(":")[0] for arm in claim["with"] + claim["without"]}
-    return "no record yet" if arms - set(record_names()) else None
+    runs = {run for side in SIDES for run in runs_of(claim[side].removesuffix(":online"))}
+    return "no record yet" if runs - set(record_names()) else None
 
 
 def difference(claim: Claim) -> tuple[float, float, float]:
     """What the claim's side gains, and the ends of its interval."""
-    return paired_bootstrap(*(per_image(claim[side]).mean(axis=0) for side in ("with", "without")))
+    return paired_bootstrap(*(per_image(claim[side]).mean(axis=0) for side in SIDES))
 
 
 def verdict(low: float, high: float) -> str:

@@ -1,69 +1,21 @@
 """Running the experiments in `experiments.toml` and writing their records."""
 
-import json
-import random
 import shutil
-import tomllib
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from capnb.cell import Cell
 from capnb.data.dataset import Dataset
 from capnb.errors import CapnbError
 from capnb.evaluation import evaluate
+from capnb.experiments.plan import RUNS, Experiment, experiments, random_cell
 from capnb.files import read_json, shipped_folder, stamp, write_json
 from capnb.metrics.java import java_version
 from capnb.metrics.statistics import expert_agreement
-from capnb.recipe import Recipe, load_recipe
 from capnb.records import results_folder
 from capnb.search import SearchResult, search_cell
 from capnb.training import train
 
-RUNS = Path("runs")
 RANDOM_CELLS = 6
-
-
-@dataclass(frozen=True)
-class Experiment:
-    name: str
-    recipe: str = ""
-    set: dict[str, Any] = field(default_factory=dict)
-    random_cell: int | None = None
-    members: list[str] = field(default_factory=list)
-    after: str | None = None
-    folder: str | None = None
-    ship: bool = False
-
-    @property
-    def out(self) -> Path:
-        return RUNS / (self.folder or self.name)
-
-    def changes(self) -> dict[str, Any]:
-        if self.random_cell is None:
-            return self.set
-        return self.set | {"model.cell": random_cell(self.random_cell).model_dump(mode="json")}
-
-    def load(self) -> Recipe:
-        return load_recipe(self.recipe, self.changes())
-
-    def command(self) -> list[str]:
-        """The `capnb` command that does the same work."""
-        job = "evaluate" if self.members else "search" if self.load().search else "train"
-        words = ["capnb", job, self.recipe or self.members[0], "--data", "flickr8k"]
-        words += ["--out", self.out.as_posix()]
-        for key, value in self.changes().items():
-            words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
-        return words + [word for member in self.members for word in ("--model", member)]
-
-
-def random_cell(number: int, nodes: int = 6) -> Cell:
-    return Cell.random(nodes, random.Random(number))
-
-
-def experiments() -> dict[str, Experiment]:
-    listed = tomllib.loads(Path(__file__).with_name("experiments.toml").read_text(encoding="utf-8"))
-    return {name: Experiment(name, **fields) for name, fields in listed.items()}
 
 
 def run_experiment(experiment: Experiment, dataset: Dataset) -> None:
@@ -75,17 +27,18 @@ def run_experiment(experiment: Experiment, dataset: Dataset) -> None:
         train(before.load(), dataset, before.out)
     if experiment.members:
         model = experiment.members
-        extra["validation_cider"] = evaluate(model, dataset, None, "val", meteor=False)["scores"][
-            "CIDEr"
-        ]
+        validation = evaluate(model, dataset, split="val", meteor=False)
+        extra["validation_cider"] = validation["scores"]["CIDEr"]
     elif experiment.load().search:
         found = search_cell(experiment.load(), dataset, experiment.out)
         found.cell.save(staging / "cell.json")
         model, extra = experiment.out / "retrained", _search_facts(found, experiment)
     else:
         train(experiment.load(), dataset, experiment.out)
-    record = evaluate(model, dataset, staging, command=experiment.command())
-    write_json(staging / "run.json", record | extra, indent=None)
+    record = evaluate(model, dataset, staging, command=experiment.command()) | extra
+    if record["seed"]:
+        thin(record)
+    write_json(staging / "run.json", record, indent=None)
     if experiment.ship:
         (shipped := shipped_folder("data") / "models" / experiment.name).mkdir(
             parents=True, exist_ok=True
@@ -95,6 +48,13 @@ def run_experiment(experiment: Experiment, dataset: Dataset) -> None:
     results_folder().mkdir(parents=True, exist_ok=True)
     shutil.rmtree(results_folder() / experiment.name, ignore_errors=True)
     shutil.move(staging, results_folder() / experiment.name)
+
+
+def thin(record: dict[str, Any]) -> None:
+    """A later seed is there for its scores. Its step-by-step logs would overfill `data/`."""
+    record["curves"]["train"] = record["curves"]["train"][::10]
+    for log in ("trace", "shared_weights_curve"):
+        record.get("search", {}).pop(log, None)
 
 
 def _search_facts(found: SearchResult, experiment: Experiment) -> dict[str, Any]:

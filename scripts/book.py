@@ -40,6 +40,7 @@ def in_stages(chapters: list[Path]) -> Stages:
 
 def run(chapters: list[Path], profile: str, data: str | None) -> None:
     environment = os.environ | {"CAPNB_PROFILE": profile, "CAPNB_QUIET": "1"}
+    environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # or a first download leaves dead bars
     if data:
         environment["CAPNB_DATA"] = str(Path(data).resolve())
     if profile == "quick":  # its runs are short, so they are always made by today's code

@@ -75,14 +75,14 @@ def data_uri(source: ImageLike, side: int = 224, square: bool = False) -> str:
 
 
 def html_cards(images: Sequence[ImageLike], captions: Mapping[str, Sequence[str]]) -> str:
-    cards = []
+    cards, widest = [], "224px" if len(images) > 1 else "100%"
     for i, image in enumerate(images):
         lines = ""
         for label, texts in captions.items():
             bold = f"<b>{escape(label)}:</b> " if label else ""
             lines += f'<div style="margin-top:4px">{bold}{escape(texts[i])}</div>'
         cards.append(
-            f'<div style="flex:1 1 140px;max-width:224px;font-size:0.88em;line-height:1.3">'
+            f'<div style="flex:1 1 140px;max-width:{widest};font-size:0.88em;line-height:1.3">'
             f'<img src="{data_uri(image)}" alt="Picture {i + 1}, described in the text below it" '
             f'style="height:140px;max-width:100%;object-fit:contain;border-radius:4px">{lines}</div>'
         )

@@ -1,6 +1,7 @@
 """Controls for a running notebook. Whatever goes wrong is said inside the widget."""
 
 import base64
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 
@@ -53,6 +54,7 @@ class Panel(ui.VBox):
 def caption_demo(captioners: Mapping[str, Captioner]) -> Panel:
     """Pick or upload a photograph, and read each model's caption."""
     pictures: dict[str, object] = dict(photos())
+    numbers = itertools.count(1)
     choice = ui.Dropdown(options=list(pictures), description="Photo")
     upload = ui.FileUpload(description="Upload a photo", layout={"width": "auto"})
     beams = ui.IntSlider(3, 1, 10, description="Beam size", continuous_update=False)
@@ -66,7 +68,7 @@ def caption_demo(captioners: Mapping[str, Captioner]) -> Panel:
     def uploaded(_: object) -> None:
         files = upload.value  # a dictionary in ipywidgets 7, which Colab has
         for file in files.values() if isinstance(files, dict) else files:
-            pictures[name := f"upload {len(pictures) - 4}"] = bytes(file["content"])
+            pictures[name := f"upload {next(numbers)}"] = bytes(file["content"])
             choice.options = list(pictures)
             choice.value = name
 

@@ -9,12 +9,15 @@ mount("attention", ({ pictures, side }) => {
   const image = picture(pictures[0].image);
   const grid = el("div", { class: "cx-veil", style: `grid-template-columns:repeat(${side},1fr)` }, cells);
   const chosen = (list, control) => (control.value ? [list[control.value - 1]] : list);
+  const averaged = (maps) => cells.map((_, region) => mean(maps.map((map) => map[region])));
   let word = 0;
 
   function load() {
     const shown = pictures[which.value];
     image.src = shown.image;
-    word = Math.max(0, shown.words.length - 2); // the last word before the end mark
+    // Open on the word with the most pointed attention, leaving out the end mark.
+    const peaks = shown.attention.slice(0, -1).map((layers) => Math.max(...averaged(layers.flat())));
+    word = Math.max(0, peaks.indexOf(Math.max(...peaks)));
     words.replaceChildren(...chips(shown.words, (i) => { word = i; draw(); }, word));
     draw();
   }
@@ -22,7 +25,7 @@ mount("attention", ({ pictures, side }) => {
   function draw() {
     const shown = pictures[which.value];
     const maps = chosen(shown.attention[word], layer).flatMap((levels) => chosen(levels, level));
-    const weights = cells.map((_, region) => mean(maps.map((map) => map[region])));
+    const weights = averaged(maps);
     const peak = Math.max(...weights);
     const at = weights.indexOf(peak);
     cells.forEach((cell, region) => { cell.style.opacity = 0.75 * weights[region] / peak; });

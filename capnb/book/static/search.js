@@ -18,6 +18,11 @@ mount("search", ({ trace, layouts, activations }) => {
     const at = ([column, depth]) => [(width * (column + 0.5)) / leaves.length, 14 + 40 * depth];
     const [input, output] = [[places[0][0], 0], [(leaves.length - 1) / 2, bottom]];
     const edge = (a, b) => el("line", { x1: at(a)[0], y1: at(a)[1] + 11, x2: at(b)[0], y2: at(b)[1] - 11 });
+    // A shallow leaf drops down its own column first, so that its line crosses no other node.
+    const exit = ([column, depth]) => {
+      const [x, y] = at([column, bottom - 1]);
+      return [el("line", { x1: x, y1: at([column, depth])[1] + 11, x2: x, y2: y + 11 }), edge([column, bottom - 1], output)];
+    };
     const box = (place, text) => [
       el("rect", { x: at(place)[0] - 40, y: at(place)[1] - 11, width: 80, height: 22, rx: 5 }),
       el("text", { x: at(place)[0], y: at(place)[1] + 4 }, text),
@@ -25,7 +30,7 @@ mount("search", ({ trace, layouts, activations }) => {
     return el("svg", { viewBox: `0 0 ${width} ${40 * bottom + 28}`, role: "img", "aria-label": `Favourite cell: ${chosen.join(", ")}` },
       el("g", { class: "cx-kept" },
         places.map((place, i) => [edge(i ? places[parents[i] - 1] : input, place), box(place, `${i + 1} ${chosen[i]}`)]),
-        leaves.map((i) => edge(places[i], output)), box(input, "x, h"), box(output, "mean")));
+        leaves.map((i) => exit(places[i])), box(input, "x, h"), box(output, "mean")));
   }
 
   function draw() {

@@ -91,6 +91,22 @@ def test_verdicts_follow_the_interval(monkeypatch):
     assert weigh(claim)["Verdict"] == "not run: no record yet"
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        ([5, 6, 7], [1, 2, 4], "held"),
+        ([3, 6, 7], [1, 2, 4], "held, but the runs overlap"),
+        ([1, 2, 4], [3, 6, 7], "reversed, but the runs overlap"),
+        ([1, 2, 4], [5, 6, 7], "reversed"),
+        ([1, 2, 3], [0, 2, 4], "not distinguishable here"),
+    ],
+)
+def test_a_verdict_says_when_the_seeds_put_it_in_doubt(ours, theirs, expected, monkeypatch):
+    scores = {"teacher-01": ours, "teacher-0": theirs}
+    monkeypatch.setattr(evidence, "per_image", lambda arm: np.outer(scores[arm], np.ones(4)))
+    assert weigh({"claim": "", "with": "teacher-01", "without": "teacher-0"})["Verdict"] == expected
+
+
 def test_the_shipped_data_fits_its_budget():
     assert sum(f.stat().st_size for f in shipped_folder("data").rglob("*") if f.is_file()) < 40e6
 

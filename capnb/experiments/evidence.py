@@ -53,6 +53,13 @@ def verdict(low: float, high: float) -> str:
     return "held" if low > 0 else "reversed" if high < 0 else "not distinguishable here"
 
 
+def runs_overlap(claim: Claim) -> bool:
+    """Both sides have several runs, and neither side's all beat all of the other's."""
+    ours, theirs = (per_image(claim[side]).mean(axis=1) for side in SIDES)
+    apart = ours.min() > theirs.max() or theirs.min() > ours.max()
+    return min(len(ours), len(theirs)) > 1 and not apart
+
+
 def weigh(claim: Claim) -> dict[str, str | None]:
     """One row of the table of claims."""
     paper = "{:.1f} against {:.1f}".format(*claim["paper"]) if "paper" in claim else None
@@ -65,10 +72,12 @@ def weigh(claim: Claim) -> dict[str, str | None]:
     if reason := why_not_run(claim):
         return row | {"Verdict": f"not run: {reason}"}
     gap, low, high = difference(claim)
+    # The interval knows nothing of seeds, so a verdict that they put in doubt says so.
+    doubt = ", but the runs overlap" if low * high > 0 and runs_overlap(claim) else ""
     return row | {
         "Here": f"{mean_cider(claim['with'])} against {mean_cider(claim['without'])}",
         "Difference": " ".join(map(_unbroken, (f"{gap:+.1f}", f"[{low:+.1f}, {high:+.1f}]"))),
-        "Verdict": verdict(low, high),
+        "Verdict": verdict(low, high) + doubt,
     }
 
 

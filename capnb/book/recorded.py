@@ -76,16 +76,31 @@ def each_run(named: dict[str, str], text: str) -> None:
     charts.dots(found, "test CIDEr", f"{FLICKR8K}. {text}", RECORDED)
 
 
-def shared_against_retrained() -> None:
-    """The random cells on the six-node searches' supernets, and after their own training."""
-    records = map(load_record, runs_of("search-6-nodes"))
-    shared = 100 * np.array([record["search"]["random_cell_rewards"] for record in records])
-    retrained = [load_record(name)["validation_cider"] for name in runs_of("random-cell")]
-    pairs = zip(shared.mean(axis=0), retrained, strict=True)  # shared is (supernets, cells)
-    correlations = ", ".join(f"{spearmanr(one, retrained).statistic:.2f}" for one in shared)
-    text = (
-        f"Flickr8k's validation split, averaged over {len(shared)} supernets that differ only in "
-        f"their seed. Their separate rank correlations with retraining are {correlations}."
+def _judged_both_ways(search: str) -> tuple[np.ndarray, list[float]]:
+    """The random cells' (supernets, cells) rewards, and their CIDEr after training alone."""
+    shared = [load_record(run)["search"]["random_cell_rewards"] for run in runs_of(search)]
+    retrained = [load_record(run)["validation_cider"] for run in runs_of("random-cell")]
+    return np.array(shared), retrained
+
+
+def shared_against_retrained(search: str, reward: str, text: str) -> None:
+    shared, retrained = _judged_both_ways(search)
+    pairs = zip(shared.mean(axis=0), retrained, strict=True)
+    charts.scatter(
+        {f"random cell {i}": pair for i, pair in enumerate(pairs)},
+        f"{reward} on shared weights",
+        "CIDEr after retraining",
+        f"Flickr8k's validation split, averaged over {len(shared)} supernets. {text}",
+        RECORDED,
     )
-    points = {f"random cell {i}": pair for i, pair in enumerate(pairs)}
-    charts.scatter(points, "CIDEr on shared weights", "CIDEr after retraining", text, RECORDED)
+
+
+def rank_correlations(named: dict[str, str], text: str) -> None:
+    """How well each search's supernets put the random cells in the order that retraining does."""
+    rows = []
+    for label, search in named.items():
+        shared, retrained = _judged_both_ways(search)
+        found = (spearmanr(rewards, retrained).statistic for rewards in shared)
+        rows.append({"reward": label} | {f"seed {i}": value for i, value in enumerate(found)})
+    about = "Rank correlation between shared weights and retraining, over six random cells"
+    table(rows, f"{about}, on Flickr8k's validation split. {text}", RECORDED, digits=2)

@@ -148,7 +148,7 @@ def teach_placeholders(
         best = np.argsort(-names.probabilities(features.load([example]))[0])[:5].tolist()
         firsts[names.names[best[0]].singular] += 1
         for number in (n for n in best if taught[n] < settings.examples_per_name):
-            hidden = _as_the_subject(names.names[number], example.captions)
+            hidden = as_the_subject(names.names[number], example.captions)
             if hidden:
                 extra.append(replace(example, id=example.id + ONE, captions=hidden))
                 asked[extra[-1].id] = example, number
@@ -171,7 +171,7 @@ def teach_placeholders(
     return extra, replace(features, load=lambda some: list(map(load_one, some))), familiar
 
 
-def _as_the_subject(name: Name, captions: Sequence[str]) -> tuple[str, ...]:
+def as_the_subject(name: Name, captions: Sequence[str]) -> tuple[str, ...]:
     """The captions that open with this countable thing, hidden. A name that is asked for will be
     the picture's subject too, and its sentence must fit any other name: "a piece of" would not."""
     hidden = map(name.hide, captions) if name.article and name.kind != "role" else ()

@@ -59,25 +59,39 @@ def train(
     with reward_digest(reward) as digest:
         of_reward = {"reward": name_of(reward), "reward's code or values": digest} if reward else {}
         with run.locked(recipe, data.inputs | of_reward, dataset, runtime):
-            if run.state == "finished":
-                load_model(run.path, model)  # a run whose model is lost has not succeeded
-                return run.load_history()[0]
-            saved = first_model(recipe, data, start, model)
-            online = saved.model.to(runtime.device)
-            teacher = MeanTeacher(online, recipe.teacher) if recipe.teacher else None
-            objective = _objective(recipe, data, reward, runtime)
-            trainer = Trainer(online, objective, recipe.train, runtime, teacher)
-            loop = Loop(trainer, data.train, recipe.seed)
-            loop.history.keeps_last = keeps_last = reward is not None
-            selection = Selection(trainer, saved, data.val, run.path, model, keeps_last)
-            supervisor = Supervisor(loop, selection, recipe, run)
-            if start and not selection.best:
-                before = selection.enter(replace(start, recipe=recipe))
-                if trainer.steps == 0:
-                    loop.record(before)
-            history = supervisor.run(loop.updates(selection.validate), watch)
-            history.length_penalties = selection.choose_length_penalty()
-            run.save_history(history, data.facts(), runtime)
+            return fit(recipe, data, start, run, runtime, watch, model, reward)
+
+
+def fit(
+    recipe: Recipe,
+    data: Prepared,
+    start: SavedModel | None,
+    run: RunFolder,
+    runtime: Runtime,
+    watch: Callable[[History], None] | None = None,
+    model: ModelClass | None = None,
+    reward: RewardFunction | None = None,
+) -> History:
+    """The part of `train` after the data is prepared and the folder is locked."""
+    if run.state == "finished":
+        load_model(run.path, model)  # a run whose model is lost has not succeeded
+        return run.load_history()[0]
+    saved = first_model(recipe, data, start, model)
+    online = saved.model.to(runtime.device)
+    teacher = MeanTeacher(online, recipe.teacher) if recipe.teacher else None
+    objective = _objective(recipe, data, reward, runtime)
+    trainer = Trainer(online, objective, recipe.train, runtime, teacher)
+    loop = Loop(trainer, data.train, recipe.seed)
+    loop.history.keeps_last = keeps_last = reward is not None
+    selection = Selection(trainer, saved, data.val, run.path, model, keeps_last)
+    supervisor = Supervisor(loop, selection, recipe, run)
+    if start and not selection.best:
+        before = selection.enter(replace(start, recipe=recipe))
+        if trainer.steps == 0:
+            loop.record(before)
+    history = supervisor.run(loop.updates(selection.validate), watch)
+    history.length_penalties = selection.choose_length_penalty()
+    run.save_history(history, data.facts(), runtime)
     return history
 
 

@@ -69,7 +69,7 @@ class Captioner:
         if self.names is None:
             raise CapnbError(f"This model was not trained to take new names. {DEFAULT_MODEL} was.")
         self.names = self.names.including(names, self.device)
-        self.familiar -= {*names}
+        self.familiar -= {" ".join(name.split()) for name in names}
 
     def caption(self, images: Sequence[ImageLike], beam_size: int | None = None) -> list[str]:
         """One caption for each path, PIL image or uint8 array."""
@@ -133,11 +133,9 @@ class Captioner:
         if self.names is None or self.recipe.naming is None or not features:
             return features, [None] * len(features)
         features, names = list(features), list[Name | None]([THING] * len(features))
-        chosen = self.names.choose(features, self.familiar, self.recipe.naming.confidence)
-        for i, number in enumerate(chosen):
-            if number is None:
-                continue
-            name, asking = self.names.names[number], self.names.ask(features[i], number)
+        best, novelty = self.names.best_new(features, self.familiar)
+        for i in np.flatnonzero(novelty > self.recipe.naming.confidence):
+            name, asking = self.names.names[best[i]], self.names.ask(features[i], best[i])
             if name.kind == "role":
                 names[i] = name
             elif name.kind != "animal" or not self._loses_a_person(features[i], asking):

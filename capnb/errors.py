@@ -9,18 +9,17 @@ def printable(text: object) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: f"\\x{ord(c[0]):02x}", str(text))
 
 
-class CapnbError(Exception):
+class _Printable(Exception):
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class CapnbError(_Printable):
     """A mistake in the input or the environment. The message names the cause and the fix."""
 
-    def __str__(self) -> str:
-        return printable(super().__str__())
 
-
-class CapnbWarning(UserWarning):
+class CapnbWarning(_Printable, UserWarning):
     """The work went on, but the result may not be what was expected."""
-
-    def __str__(self) -> str:
-        return printable(super().__str__())
 
 
 def warn(message: str) -> None:

@@ -13,6 +13,7 @@ from typing import IO, Any
 import filelock
 
 from capnb.errors import CapnbError
+from capnb.progress import note
 
 PathLike = str | os.PathLike[str]
 
@@ -154,11 +155,13 @@ def exclusive(folder: Path, name: str = ".capnb.lock", wait: bool = False) -> It
     lock = filelock.FileLock(folder / name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=-1 if wait else 0)
+        lock.acquire(timeout=0)
     except filelock.Timeout:
-        raise CapnbError(
-            f"Another process is writing to {folder}. Wait for it, or choose another folder."
-        ) from None
+        busy = f"Another process is writing to {folder}."
+        if not wait:
+            raise CapnbError(f"{busy} Wait for it, or choose another folder.") from None
+        note(f"{busy} Waiting for it.")
+        lock.acquire()
     except OSError as error:
         raise write_failure(folder, error) from error
     try:

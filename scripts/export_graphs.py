@@ -54,7 +54,7 @@ class Namer(Graph):
         self.inputs = {"features": features}
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`Names.choose` and `Names.ask`, which are NumPy's and so cannot be exported."""
+        """`Names.best_new` and `Names.ask`, which are NumPy's and so cannot be exported."""
         width = self.embeddings.shape[1]
         cosines = F.linear(features[:1, -width:], self.embeddings)[0]  # (names,)
         chances = (self.scale * cosines + self.frequencies).softmax(dim=0)

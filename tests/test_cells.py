@@ -11,7 +11,7 @@ from toys import CELL
 
 from capnb import CapnbError, Cell
 from capnb.models.cells import FUNCTIONS, GraphCell, LstmCell, Supernet, bounded
-from capnb.settings.cell import ACTIVATIONS, space_size
+from capnb.settings.cell import ACTIVATIONS
 
 close = torch.testing.assert_close
 cells = st.builds(Cell.random, st.integers(1, 12), st.randoms(use_true_random=False), st.booleans())
@@ -29,9 +29,8 @@ def test_the_weight_counts_of_table_6(width, table):
 
 
 def test_the_search_space_has_its_stated_size():
-    assert space_size(6) == 8**6 * 120
     generator = random.Random(0)
-    assert len({Cell.random(3, generator) for _ in range(15_000)}) == space_size(3)
+    assert len({Cell.random(3, generator) for _ in range(15_000)}) == 8**3 * 2
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from toys import EVERY_MODEL, make_model, make_regions
 from capnb import CapnbError
 from capnb.data.vocabulary import END, PAD, START, UNKNOWN
 from capnb.decoding import attention_maps, beam, beam_search, greedy, sample
+from capnb.models import State
 
 close = torch.testing.assert_close
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -76,7 +77,8 @@ def test_batched_search_equals_a_plain_search_of_each_image(name, checks_often, 
         monkeypatch.setattr(beam, "worth_checking", lambda t, device: t % 16 == 15)
     model = make_model(name, seed=1)
     state = model.encode(make_regions([5, 3, 4, 2]))
-    expected = [plain_beam_search(model, state.select(torch.tensor([i])), 3, 6) for i in range(4)]
+    each = [State({k: v[i : i + 1] for k, v in state.per_image.items()}) for i in range(4)]
+    expected = [plain_beam_search(model, one, 3, 6) for one in each]
     assert unpadded(beam_search(model, state, 3, 6).tokens) == expected
 
 

@@ -29,8 +29,8 @@ def test_the_namer_graph_chooses_and_asks_as_the_package_does():
         features = generator.normal(0, 0.03, (4, 20 + names.embeddings.shape[1])).astype("f4")
         features[:, 20:] = generator.uniform(0.1, 1) * names.embeddings[near]
         asking, number, is_new = namer(torch.from_numpy(features))
-        chosen = names.choose([features], familiar, naming.confidence)
-        assert [int(number) if is_new else None] == chosen
+        (best,), (novelty,) = names.best_new([features], familiar)
+        assert (int(number), bool(is_new)) == (best, novelty > naming.confidence)
         np.testing.assert_allclose(asking, names.ask(features, int(number)), atol=1e-6)
         answers.add(bool(is_new))
     assert answers == {True, False}

@@ -82,7 +82,8 @@ def test_the_only_names_for_people_are_plainly_visible_roles():
 def test_a_new_name_is_asked_for_only_when_the_new_ones_are_probable():
     features = [picture_of("otter"), picture_of("dog"), np.zeros((4, 1536), np.float16)]
     familiar = {word for word in NUMBER if word < "n"}
-    assert NAMES.choose(features, familiar, 0.85) == [NUMBER["otter"], None, None]
+    best, novelty = NAMES.best_new(features, familiar)
+    assert best[0] == NUMBER["otter"] and (novelty > 0.85).tolist() == [True, False, False]
 
 
 def test_training_hides_a_name_only_where_it_asks_for_it():
@@ -115,7 +116,7 @@ def test_the_default_model_names_a_rocket_by_every_method(captioner, seen):
 
 
 def test_an_animals_name_never_takes_a_persons_place(captioner, seen, monkeypatch):
-    monkeypatch.setattr(type(NAMES), "choose", lambda *_: [NUMBER["gorilla"]])
+    monkeypatch.setattr(type(NAMES), "best_new", lambda *_: ([NUMBER["gorilla"]], np.ones(1)))
     assert PEOPLE & set(captioner.caption_features([seen["astronaut"]])[0].split())
     assert "gorilla" in captioner.caption_features([seen["cat"]])[0]
 
@@ -145,3 +146,9 @@ def test_the_shipped_embeddings_are_siglips(real_data):
 def test_names_that_cannot_be_used_are_refused(model, names, message):
     with pytest.raises(CapnbError, match=message):
         capnb.load_captioner(model, names=names)
+
+
+def test_a_familiar_name_that_a_reader_adds_is_new_however_it_is_spaced(monkeypatch):
+    monkeypatch.setattr("capnb.features.names.embed", lambda *_: NAMES.embeddings[:1])
+    assert "cat" in capnb.load_captioner().familiar
+    assert "cat" not in capnb.load_captioner(names=[" cat "]).familiar

@@ -1,7 +1,5 @@
 """The book's plots, all with one look and a legend that says what to see."""
 
-import base64
-import io
 import math
 import textwrap
 import time
@@ -13,7 +11,6 @@ import numpy as np
 from cycler import cycler
 from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
-from matplotlib.text import Text
 from PIL import Image
 
 from capnb.book.display import LIVE, Row, show_captions, show_html
@@ -21,14 +18,15 @@ from capnb.data.images import ImageLike, load_image
 from capnb.errors import CapnbError
 from capnb.files import PathLike
 from capnb.progress import is_quiet
+from capnb.runs.figures import Series, curves_figure, draw_lines, encoded
+from capnb.runs.figures import series as series
 from capnb.training import History
 
-Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK = PALETTE
 GREY = "#777777"
-DASHES = ("-", "--", "-.", ":")  # so that colour is never the only cue
+CURVES = "Two line plots over training: the objective, and validation CIDEr."
 VERDICTS = {"held": (GREEN, "o"), "reversed": (VERMILION, "v"), "here": (BLUE, "o")}
 # In inches and points. Shrunk to a phone's width, such a figure's text is still 11 pixels high.
 WIDTH, FONT_SIZE = 5.0, 10.5
@@ -45,20 +43,6 @@ mpl.rcParams.update({
 def canvas(columns: int = 1, rows: int = 1, height: float = 2.7, **more: Any) -> tuple[Figure, Any]:
     figure = Figure(figsize=(WIDTH, height), layout="constrained")
     return figure, figure.subplots(rows, columns, **more)
-
-
-def encoded(figure: Figure, kind: str = "png") -> str:
-    """In base 64. All text is drawn as it stands: a caption's dollar signs are not mathematics."""
-    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
-        if axis.get_scale() == "log":  # whose usual labels are mathematics
-            low, high = sorted(axis.get_view_interval())
-            axis.set_major_formatter("{x:g}")
-            axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
-    with mpl.rc_context({"text.parse_math": False}):  # for the labels that drawing adds
-        for text in figure.findobj(Text):
-            text.set_parse_math(False)
-        figure.savefig(content := io.BytesIO(), format=kind, dpi=150)
-    return base64.b64encode(content.getvalue()).decode()
 
 
 def _display(figure: Figure, alt: str, send: Callable[..., Any] = display) -> None:
@@ -92,10 +76,6 @@ def show_figure(figure: Figure, alt: str, text: str) -> None:
     show(figure, alt, LIVE, text)
 
 
-def series(rows: Sequence[Row], key: str, across: str = "step") -> tuple[list[float], list[float]]:
-    return [row[across] for row in rows], [row[key] for row in rows]
-
-
 def _legend_above(figure: Figure, names: Sequence[str], handles: Sequence[Any]) -> None:
     columns = max(1, 56 // (max(map(len, names)) + 6))  # as many as fit
     wrapped = [textwrap.fill(name, 48) for name in names]
@@ -103,33 +83,18 @@ def _legend_above(figure: Figure, names: Sequence[str], handles: Sequence[Any]) 
     figure.set_figheight(figure.get_figheight() + 0.22 * ((len(names) - 1) // columns))
 
 
-def _draw_lines(axes: Any, lines: Series, across: str, up: str) -> None:
-    for i, (x, y) in enumerate(lines.values()):
-        axes.plot(x, y, DASHES[i % 4], marker="o" if len(x) < 20 else None, ms=3)
-    axes.set(xlabel=across, ylabel=up)
-    if len(lines) > 1:
-        _legend_above(axes.figure, list(lines), axes.lines)
-
-
 def lines(
     named: Series, across: str, up: str, text: str, source: str | None = LIVE, log: bool = False
 ) -> None:
     figure, axes = canvas(subplot_kw={"yscale": "log" if log else "linear"})
-    _draw_lines(axes, named, across, up)
+    draw_lines(axes, named, across, up)
+    if len(named) > 1:
+        _legend_above(figure, list(named), axes.lines)
     show(figure, f"Line plot of {up} against {across}, for {', '.join(named)}.", source, text)
 
 
-def _curves(train: Sequence[Row], validation: Sequence[Row]) -> tuple[Figure, str]:
-    figure, (left, right) = canvas(2)
-    key = "reward" if "reward" in train[0] else "cross_entropy"
-    _draw_lines(left, {key: series(train, key)}, "update", f"training {key.replace('_', '-')}")
-    networks = [n for n in ("online", "target") if validation and n in validation[0]]
-    _draw_lines(right, {n: series(validation, n) for n in networks}, "update", "validation CIDEr")
-    return figure, "Two line plots over training: the objective, and validation CIDEr."
-
-
 def curves(recorded: Mapping[str, Sequence[Row]], text: str, source: str) -> None:
-    show(*_curves(recorded["train"], recorded["validation"]), source, text)
+    show(curves_figure(recorded["train"], recorded["validation"], WIDTH), CURVES, source, text)
 
 
 class LiveCurves:
@@ -141,7 +106,7 @@ class LiveCurves:
 
     def __call__(self, history: History, last: bool = False) -> None:
         if last or (not is_quiet() and time.time() - self._drawn_at > 5):
-            _display(*_curves(history.train, history.validation), self._send)
+            _display(curves_figure(history.train, history.validation, WIDTH), CURVES, self._send)
             self._send, self._drawn_at = self._update, time.time()
 
     def finish(self, history: History) -> None:

@@ -1,8 +1,6 @@
 """Putting source code, tables and captioned pictures on the page. Text is always escaped."""
 
-import base64
 import inspect
-import io
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
@@ -11,7 +9,7 @@ from typing import Any
 from IPython.display import Markdown, display
 from PIL import Image
 
-from capnb.data.images import ImageLike, load_image
+from capnb.data.images import ImageLike, data_uri
 
 Row = Mapping[str, Any]
 LIVE, RECORDED, PAPER = "Run just now", "Recorded", "Reported by the paper"
@@ -75,13 +73,6 @@ def table(rows: Iterable[Row], text: str = "", source: str | None = LIVE, digits
     rows = list(rows)
     plain = "\n".join(" | ".join(formatted(v, digits) for v in row.values()) for row in rows)
     show_html(html_table(rows, digits), source, text, plain)
-
-
-def data_uri(source: ImageLike, side: int = 224, square: bool = False) -> str:
-    image = load_image(source).resize((side, side)) if square else load_image(source).copy()
-    image.thumbnail((side, side))
-    image.save(content := io.BytesIO(), "JPEG", quality=82)
-    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
 
 
 def html_cards(images: Sequence[ImageLike], captions: Mapping[str, Sequence[str]]) -> str:

@@ -16,17 +16,16 @@ import torch
 import traitlets
 from IPython.display import DisplayHandle, display
 
-from capnb.book.charts import encoded
 from capnb.book.diagrams import cell_layout, cells_figure
-from capnb.book.display import LIVE, Row, data_uri, html_cards, html_table, photos, show_html
+from capnb.book.display import LIVE, Row, html_cards, html_table, photos, show_html
 from capnb.captioner import Captioner
-from capnb.data.images import MAX_IMAGE_BYTES, ImageLike, load_image
-from capnb.data.vocabulary import END, PAD
-from capnb.data.words import split_words
+from capnb.data import END, PAD, split_words
+from capnb.data.images import MAX_IMAGE_BYTES, ImageLike, data_uri, load_image
 from capnb.decoding import attention_maps, beam_search, greedy
 from capnb.errors import CapnbError
 from capnb.metrics import Rarity, earnings
 from capnb.models import Regions
+from capnb.runs.figures import encoded
 from capnb.settings.cell import ACTIVATIONS, Cell
 
 Images = Sequence[ImageLike]

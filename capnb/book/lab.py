@@ -17,18 +17,16 @@ from filelock import FileLock
 
 from capnb.book import charts
 from capnb.captioner import Captioner, load_captioner
-from capnb.data.dataset import Dataset, Example
-from capnb.data.load import load_dataset
+from capnb.data import Dataset, Example, load_dataset
 from capnb.data.named import load_coco6k
 from capnb.errors import CapnbError, CapnbWarning
 from capnb.features import extract_features
 from capnb.files import PathLike, json_digest, shipped_folder
-from capnb.metrics.scores import cider_each
+from capnb.metrics import cider_each
 from capnb.recipe import Recipe, load_recipe, parse_changes
-from capnb.runs.search import SearchResult, search_cell, with_cell
+from capnb.runs.search import SearchResult, search_cell
 from capnb.runs.train import train
 from capnb.runtime import choose_device
-from capnb.settings.cell import Cell
 from capnb.settings.environment import cache_folder, environment
 from capnb.training import History
 
@@ -95,14 +93,8 @@ class Lab:
     ) -> Run:
         """Train a part, or load it if another chapter already has."""
         changes = (changes or {}) | ({"start_from": str(start.folder)} if start else {})
-        return self.train_recipe(part, self.recipe(part, changes, brief), plot)
-
-    def train_cell(self, cell: Cell | str) -> Run:
-        """A brief run of Show and Tell around one cell, with the search's settings."""
-        return self.train_recipe("cell", with_cell(self.recipe("search", brief=True), cell))
-
-    def train_recipe(self, name: str, recipe: Recipe, plot: bool = False) -> Run:
-        folder = self.folder_for(name, recipe)
+        recipe = self.recipe(part, changes, brief)
+        folder = self.folder_for(part, recipe)
         live = charts.LiveCurves() if plot else None
         with FileLock(f"{folder}.lock"):  # wait for another chapter that is making this run
             history = train(recipe, self.dataset, folder, watch=live)
@@ -111,7 +103,7 @@ class Lab:
         return Run(folder, history, self.device)
 
     def search(self) -> SearchResult:
-        """A search without its retraining, which the chapters do with `train_cell`."""
+        """The profile's search, without the retraining of its cell."""
         recipe = self.recipe("search", {"search.retrain": False})
         folder = self.folder_for("search", recipe)
         with FileLock(f"{folder}.lock"):

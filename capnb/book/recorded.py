@@ -1,7 +1,5 @@
 """Tables and plots of the recorded runs, and verdicts on the claims in `claims.toml`."""
 
-import gzip
-import json
 import re
 import tomllib
 from collections.abc import Iterable
@@ -18,6 +16,7 @@ from capnb.errors import CapnbError
 from capnb.files import read_json, read_stamped, shipped_folder
 from capnb.metrics import paired_bootstrap
 from capnb.metrics.results import read_results
+from capnb.metrics.scores import habits as habits_of
 from capnb.runs.evaluation import RECORD_VERSION
 
 Row = dict[str, Any]
@@ -34,17 +33,12 @@ def record_names() -> list[str]:
     return sorted(path.parent.name for path in results_folder().glob("*/run.json"))
 
 
-def load_record(name: str) -> dict[str, Any]:
-    if name not in record_names():
-        raise CapnbError(f"There is no record {name!r}. `make results` runs the missing ones.")
-    return read_stamped(results_folder() / name / "run.json", "record", RECORD_VERSION)
+def load_record(name: str) -> Row:
+    return read_stamped(results_folder() / runs_of(name)[0] / "run.json", "record", RECORD_VERSION)
 
 
 def load_predictions(name: str, online: bool = False) -> dict[str, str]:
-    file = results_folder() / name / ("predictions-online.json" if online else "predictions.json")
-    if (packed := file.with_suffix(".json.gz")).exists():
-        rows = json.loads(gzip.decompress(packed.read_bytes()))
-        return {str(row["image_id"]): row["caption"] for row in rows}
+    (file,) = (results_folder() / name).glob(f"predictions{'-online' * online}.json*")
     return read_results(file)
 
 
@@ -79,7 +73,7 @@ def mean_cider(name: str) -> str:
 
 
 def data_of(name: str) -> str:
-    return load_record(runs_of(name)[0])["data"]["name"]
+    return load_record(name)["data"]["name"]
 
 
 def _tested_on(names: Iterable[str]) -> str:
@@ -179,22 +173,12 @@ def networks(named: dict[str, str], text: str) -> None:
 
 
 def habits(named: dict[str, str], text: str) -> None:
-    """What a score leaves out: how long the captions are, how varied, and how they end."""
     rows = []
     for label, name in named.items():
-        runs = [_habits_of(run) for run in runs_of(name)]
+        runs = [habits_of([*load_predictions(run).values()]) for run in runs_of(name)]
         means = {key: fmean(run[key] for run in runs) for key in runs[0]}
         rows.append({"run": label, "CIDEr": mean_cider(name)} | means)
     table(rows, f"{_tested_on(named.values())}. {text}", RECORDED)
-
-
-def _habits_of(run: str) -> dict[str, float]:
-    captions = list(load_predictions(run).values())
-    return {
-        "words": fmean(len(caption.split()) for caption in captions),
-        "% different": 100 * len(set(captions)) / len(captions),
-        "% broken off": load_record(run)["broken_endings"],
-    }
 
 
 def each_run(named: dict[str, str], text: str) -> None:

@@ -46,9 +46,8 @@ def caption(options: Namespace) -> int:
             except CapnbError as error:
                 complain(error)
                 failed = True
-        for path, row in zip(
-            pictures, _rows(captioner, [*pictures.values()], options), strict=True
-        ):
+        rows = _rows(captioner, [*pictures.values()], options)
+        for path, row in zip(pictures, rows, strict=True):
             if options.explain:
                 check_ours(figure := Path(options.explain, _unused_name(path, drawn)))
                 with atomic_writer(figure) as file:

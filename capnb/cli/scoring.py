@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from capnb.cli.commands import dataset_of, print_result, print_scores
-from capnb.data.dataset import Dataset
+from capnb.data import Dataset
 from capnb.errors import CapnbError
 from capnb.metrics import comparison, objects, scores
 from capnb.metrics.results import captions_by_id, read_results

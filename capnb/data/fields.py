@@ -151,15 +151,8 @@ class Fields:
             or [name for name in names if self.mostly(name, self.reading.names_a_picture)]
         )
         # A file's name beside its path is one reading, and the path says more.
-        if (
-            len(
-                {
-                    tuple(name_parts(str(value))[0][-1] for value in self.values[name])
-                    for name in found
-                }
-            )
-            == 1
-        ):
+        stems = {tuple(name_parts(str(value))[0][-1] for value in self.values[n]) for n in found}
+        if len(stems) == 1:
             return max(found, key=lambda name: len(str(self.values[name][0])))
         return self._only(found, "image")[0]
 
@@ -193,9 +186,8 @@ class Fields:
         found = found or [n for n in names if self.mostly(n, has_letters) and not is_named(n, ID)]
         # An instruction is the same in every row, and a class is no sentence, whatever their names.
         varied = [name for name in prose if len(set(self.values[name])) > 1]
-        return self._only(
-            list(dict.fromkeys(found if set(found) & set(varied) else found + varied)), role
-        )
+        found += [] if set(found) & set(varied) else varied
+        return self._only(list(dict.fromkeys(found)), role)
 
     def _chosen(self, option: str) -> list[str]:
         """The field of this name; or else those that have it among their nested keys."""
@@ -303,9 +295,8 @@ def _separator(fields: Fields, name: str) -> str | None:
         joins = (r"\|+|<sep>", r"\n+", r"\t", ";", r"(?<=\.),")
         usual = (j for j in joins if fields.mostly(name, re.compile(j).search))
         return next(usual, joins[0])
-    if len(fields.values[name]) > 1 and fields.mostly(
-        name, re.compile(r"\w.*\|.*\w+ \w+ \w").search
-    ):
+    has_bars = fields.mostly(name, re.compile(r"\w.*\|.*\w+ \w+ \w").search)
+    if has_bars and len(fields.values[name]) > 1:
         raise CapnbError(
             f"{fields.path}: the bars in {name!r} could join several captions, or be part of one. "
             "Call the column 'captions' to split at them, or take them out."

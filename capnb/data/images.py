@@ -1,5 +1,6 @@
 """Turning whatever picture a reader has into upright 8-bit RGB."""
 
+import base64
 import io
 import os
 import warnings
@@ -81,6 +82,14 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def data_uri(source: ImageLike, side: int = 224, square: bool = False) -> str:
+    """A small copy, for a page to hold. It keeps none of the file's metadata."""
+    image = load_image(source).resize((side, side)) if square else load_image(source).copy()
+    image.thumbnail((side, side))
+    image.save(content := io.BytesIO(), "JPEG", quality=82, comment=b"")
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
 
 
 def visible_files(folder: Path, depth: int | None = None) -> Iterator[Path]:

@@ -263,6 +263,5 @@ def _example(id: str, group: list[Entry], reading: Reading, whole_split: str | N
     written = "" if place and os.path.isabs(name) else "/".join(name.split("/")[-3:])
     split = splits[0] if splits else folder_split(written) or folder_split(place) or whole_split
     others = {entry.other_id for entry in group}  # if they differ, they number the captions
-    return Example(
-        id, file, tuple(captions), split, name, others.pop() if len(others) == 1 else None
-    )
+    other_id = others.pop() if len(others) == 1 else None
+    return Example(id, file, tuple(captions), split, name, other_id)

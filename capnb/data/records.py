@@ -31,6 +31,7 @@ from capnb.files import write_bytes
 MAX_FILE_BYTES = 2**30
 # Offered more code pages than this, a detector takes the one accent of "café" for Greek.
 ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252".split()
+WRAPPERS = ("results", "predictions", "references", "captions", "data")  # keys above the captions
 
 
 def read_text(path: Path, encoding: str | None = None, unless_unicode: bool = False) -> str:
@@ -50,9 +51,8 @@ def read_text(path: Path, encoding: str | None = None, unless_unicode: bool = Fa
         raise CapnbError(f"There is no encoding called {encoding!r}.") from None
     except UnicodeDecodeError as error:
         where = f"{path}, line {len(content[: error.start + 1].splitlines())}"
-        raise CapnbError(
-            f"{where}: this is not {used} text. Save it so, or use --encoding."
-        ) from None
+        advice = "Save it so, or use --encoding."
+        raise CapnbError(f"{where}: this is not {used} text. {advice}") from None
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -111,9 +111,8 @@ def parse_json(text: str, path: Path) -> Any:
 
 def _begins_with(content: Any, key: str, inner_key: str) -> bool:
     items = content.get(key) if isinstance(content, dict) else None
-    return isinstance(items, list) and any(
-        isinstance(i, dict) and inner_key in i for i in items[:1]
-    )
+    first = items[0] if isinstance(items, list) and items else None
+    return isinstance(first, dict) and inner_key in first
 
 
 def _coco(content: dict[str, Any], path: Path) -> Iterator[Record]:
@@ -127,9 +126,8 @@ def _coco(content: dict[str, Any], path: Path) -> Iterator[Record]:
     bare = [{"image_id": id, "caption": []} for id in files if id not in captioned]
     for number, note in enumerate(notes + bare, start=1):
         id, _ = note.pop("image_id"), note.pop("id", None)  # the second numbers the captions
-        yield Record(
-            f"annotation {number}", flatten(note | {"file_name": files.get(id, id)}), str(id)
-        )
+        fields = flatten(note | {"file_name": files.get(id, id)})
+        yield Record(f"annotation {number}", fields, str(id))
 
 
 def _karpathy(images: list[Any]) -> Iterator[Record]:
@@ -142,9 +140,8 @@ def _karpathy(images: list[Any]) -> Iterator[Record]:
         record = {"file_name": name, "split": image.get("split"), "sentences": sentences}
         # COCO's imgid is a running number, and would be mistaken for another image's cocoid.
         record["id"] = None if "cocoid" in image else image.get("imgid")
-        yield Record(
-            f"image {number}", flatten(record), str(image.get("cocoid") or image["filename"])
-        )
+        id = str(image.get("cocoid") or image["filename"])
+        yield Record(f"image {number}", flatten(record), id)
 
 
 def _json(value: Any, place: str, path: Path, reading: Reading) -> list[Record]:
@@ -162,13 +159,9 @@ def _json(value: Any, place: str, path: Path, reading: Reading) -> list[Record]:
         parts = {k: _json(v, place, path, reading) for k, v in value.items() if _wraps(k, v)}
         unwanted = REFERENCE if reading.results else f"{PREDICTION}|result"
         if any(parts.values()):
-            return joined(
-                {k: v for k, v in parts.items() if not re.search(unwanted, k.lower())} or parts,
-                path,
-            )
-        has_text = any(
-            is_named(key, NAMES_A_TEXT) or is_file_name(str(value[key])) for key in value
-        )
+            wanted = {k: v for k, v in parts.items() if not re.search(unwanted, k.lower())}
+            return joined(wanted or parts, path)
+        has_text = any(is_named(k, NAMES_A_TEXT) or is_file_name(str(v)) for k, v in value.items())
         if len(value) > 1 and has_text and _is_record(value):
             return [Record(place, flatten(value))]
         fit = sum(_could_be_captions(key, item, reading) for key, item in value.items())
@@ -195,14 +188,7 @@ def _is_record(value: Any) -> bool:
 def _wraps(key: str, value: Any) -> bool:
     """Whether a key holds records, or captions by image, and is not an image's own id."""
     if isinstance(value, dict) or key.lower() in SPLIT_NAMES:
-        is_known = key.lower() in (
-            *SPLIT_NAMES,
-            "results",
-            "predictions",
-            "references",
-            "captions",
-            "data",
-        )
+        is_known = key.lower() in (*SPLIT_NAMES, *WRAPPERS)
         return is_known or all(map(is_file_name, value or [""]))
     first = value[0] if isinstance(value, list) and value else {}
     return _is_record(first) and not key.isdigit() and key not in first.values()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from capnb.data.dataset import Dataset, Example
 from capnb.data.painting import COLOURS, GROUNDS, SHAPES, Group, paint
+from capnb.data.words import split_words
 from capnb.files import write_bytes
 from capnb.settings.environment import cache_folder
 
@@ -31,6 +32,10 @@ class Scene:
     @property
     def groups(self) -> tuple[Group, Group]:
         return self.left, self.right
+
+    @property
+    def things(self) -> set[str]:
+        return {name for g in self.groups for name in (g.shape, f"{g.colour} {g.shape}")}
 
 
 def scene_of(id: str) -> Scene:
@@ -91,16 +96,19 @@ def describe(scene: Scene, generator: random.Random) -> tuple[str, ...]:
     return tuple(f"{sentence.capitalize()}." for sentence in generator.sample(sentences, 5))
 
 
+def shapes_in(caption: str) -> list[str]:
+    """ "Two red stars above a box." → red star · box"""
+    singular = {word: shape for shape, plural in SHAPES.items() for word in (shape, plural)}
+    return [
+        f"{before} {singular[word]}" if before in COLOURS else singular[word]
+        for before, word in itertools.pairwise(["", *split_words(caption)])
+        if word in singular
+    ]
+
+
 def absent_things(caption: str, scene: Scene) -> list[str]:
     """The shapes, with their colour if one is given, that a caption names and the scene lacks."""
-    singular = {word: shape for shape, plural in SHAPES.items() for word in (shape, plural)}
-    words, absent = ["", *caption.lower().rstrip(".").split()], []
-    for before, word in itertools.pairwise(words):
-        colour = before if before in COLOURS else None
-        there = (g.shape == singular.get(word) and colour in (None, g.colour) for g in scene.groups)
-        if word in singular and not any(there):
-            absent.append(f"{colour} {word}" if colour else word)
-    return absent
+    return [name for name in shapes_in(caption) if name not in scene.things]
 
 
 def make_scenes(sizes: dict[str, int] = SIZES) -> Dataset:

@@ -104,9 +104,8 @@ def _table_start(cut: dict[str, Rows], reading: Reading) -> tuple[str, int, list
     def is_header(cells: list[str]) -> bool:
         roles = (NAMES_AN_IMAGE, NAMES_A_TEXT)
         known = all(any(is_named(cell, role) for cell in cells) for role in roles)
-        return (known or bool(options & set(map(plain, cells)))) and not any(
-            map(is_file_name, cells)
-        )
+        is_chosen = bool(options & set(map(plain, cells)))
+        return (known or is_chosen) and not any(map(is_file_name, cells))
 
     for is_name in (is_file_name, reading.names_a_picture):
         for i, ways in enumerate(lines):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from capnb.data.dataset import Example
+from capnb.data import Example
 from capnb.data.images import visible_files
 from capnb.errors import CapnbError, warn
 from capnb.features import hub

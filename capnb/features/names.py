@@ -18,8 +18,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from capnb.data.dataset import Example
-from capnb.data.words import split_words
+from capnb.data import Example, split_words
 from capnb.errors import CapnbError
 from capnb.features.extract import Features
 from capnb.features.text_models import TextModel
@@ -89,16 +88,15 @@ class Names:
         asked[:, -self.embeddings.shape[1] :] += self.embeddings[number]
         return asked.astype(regions.dtype)
 
-    def choose(
-        self, features: Sequence[np.ndarray], familiar: Collection[str], confidence: float
-    ) -> list[int | None]:
-        """The number of each picture's best name, if that is new and the new names together have
-        a probability above `confidence`."""
+    def best_new(
+        self, features: Sequence[np.ndarray], familiar: Collection[str]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each picture's best name, and its novelty: 0 if that name is familiar,
+        and otherwise the probability of all the new names together."""
         chances = self.probabilities(features)
         new = np.array([name.singular not in familiar for name in self.names])
         best = chances.argmax(axis=1)
-        asking = new[best] & (chances.sum(axis=1, where=new) > confidence)
-        return [int(number) if ask else None for number, ask in zip(best, asking, strict=True)]
+        return best, new[best] * chances.sum(axis=1, where=new)
 
     def including(self, words: Sequence[str], device: torch.device) -> "Names":
         """These names, and a reader's own, which SigLIP's text tower embeds now."""

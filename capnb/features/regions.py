@@ -3,7 +3,6 @@
 import base64
 import codecs
 import re
-import warnings
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from capnb.data.dataset import Example
+from capnb.data import Example
 from capnb.data.images import visible_files
 from capnb.data.locate import number_of, same_ending
 from capnb.data.splits import folder_split, split_in
-from capnb.errors import CapnbError, CapnbWarning
+from capnb.errors import CapnbError, warn
 from capnb.files import json_digest, read_json, write_json
 from capnb.settings.environment import cache_folder
 
@@ -30,18 +29,11 @@ def region_keys(examples: Sequence[Example], source: Path) -> dict[str, str]:
 
     def find(example: Example, name: str) -> str | None:
         path = str(example.image or example.file_name or example.id)
-        found = [
-            (f, key)
-            for f, key in filed[_stem(name)]
-            if len({folder_split(f), folder_split(path)} - {None}) < 2
-        ]
-        if len(found) > 1:
-            beside = [
-                pair for pair in found if same_ending(pair[1], f"{Path(path).parent}/{_stem(name)}")
-            ]
-            found = (
-                beside or [pair for pair in found if split_in(pair[0]) == example.split] or found
-            )
+        split, found = folder_split(path), filed[_stem(name)]
+        found = [(f, k) for f, k in found if not split or folder_split(f) in (split, None)]
+        # Among several, the one in the picture's own folder, or else in a file of its split.
+        beside = [(f, k) for f, k in found if same_ending(k, f"{Path(path).parent}/{_stem(name)}")]
+        found = beside or [(f, k) for f, k in found if split_in(f) == example.split] or found
         if len(found) > 1:
             raise CapnbError(
                 f"{found[0][0]} and {found[1][0]} both hold features for {example.id}."
@@ -88,11 +80,9 @@ def _keys(source: Path) -> dict[tuple[Path, str], str]:
     """(file, stem) → the stem, with its folder or TSV file in front if another has it too."""
     places = {}
     for file in _files(source):
-        home = (file.parent if file.suffix == ".npz" and file != source else file).relative_to(
-            source
-        )
+        home = file.parent if file.suffix == ".npz" and file != source else file
         for stem in [_stem(file.name)] if file.suffix == ".npz" else _tsv_stems(file):
-            places[file, stem] = f"{home.as_posix()}/{stem}"
+            places[file, stem] = f"{home.relative_to(source).as_posix()}/{stem}"
     uses = Counter(stem for _, stem in places)
     return {
         (file, stem): stem if uses[stem] == 1 else path for (file, stem), path in places.items()
@@ -143,5 +133,4 @@ def _read_tsv(path: Path) -> Iterator[tuple[str, np.ndarray]]:
             f"features, separated by tabs. See {broken[0]}."
         )
     if broken:
-        message = f"Skipped {len(broken):,} broken rows of {path}: {', '.join(broken[:10])}."
-        warnings.warn(message, CapnbWarning, stacklevel=2)
+        warn(f"Skipped {len(broken):,} broken rows of {path}: {', '.join(broken[:10])}.")

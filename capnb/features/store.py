@@ -16,12 +16,10 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
+from capnb import files
 from capnb.errors import CapnbError
-from capnb.files import json_digest, read_stamped, size_text, stamp, write_failure, write_json
-from capnb.progress import note
 
 VERSION = 1
 Append = Callable[[Sequence[str], Sequence[np.ndarray]], None]
@@ -46,7 +44,7 @@ class FeatureStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        header = read_stamped(folder / "store.json", "features", VERSION)
+        header = files.read_stamped(folder / "store.json", "features", VERSION)
         self.identity, self.digest = header.get("identity"), header.get("digest")
         self.unchecked: dict[str, np.ndarray] = {}  # the entries that have no checksum
         self._verified: dict[str, np.ndarray] = {}
@@ -56,10 +54,10 @@ class FeatureStore:
     def open(cls, root: Path, identity: dict[str, Any], digest: str | None = None) -> Self:
         """The store for this backbone under `root`, made if it is new. `digest` is its weights'."""
         label = re.sub(r"[^A-Za-z0-9]+", "-", Path(identity["name"]).name).strip("-")
-        folder = root / f"{label}-{json_digest(identity)}"
-        header = stamp("features", VERSION) | {"identity": identity, "digest": digest}
+        folder = root / f"{label}-{files.json_digest(identity)}"
+        header = files.stamp("features", VERSION) | {"identity": identity, "digest": digest}
         if not (folder / "store.json").exists():
-            write_json(folder / "store.json", header)
+            files.write_json(folder / "store.json", header)
         store = cls(folder)
         if store.identity != identity or store.digest not in (None, digest):
             raise CapnbError(f"{folder} holds features from other weights. Delete it, and rerun.")
@@ -99,39 +97,33 @@ class FeatureStore:
         return key not in self and key in self._copies
 
     def require_space(self, needed: int) -> None:
-        free = shutil.disk_usage(self.folder).free
-        if needed > free:
+        if needed > (free := shutil.disk_usage(self.folder).free):
             raise CapnbError(
-                f"These features need {size_text(needed)} and {self.folder} has {size_text(free)} "
-                "free. Point CAPNB_CACHE at a larger disk, pool the grid with "
-                "--set backbone.grid=7, or store nothing with --set data.on_the_fly=true."
+                f"These features need {files.size_text(needed)} and {self.folder} has "
+                f"{files.size_text(free)} free. Point CAPNB_CACHE at a larger disk, pool the grid "
+                "with --set backbone.grid=7, or store nothing with --set data.on_the_fly=true."
             )
 
     @contextlib.contextmanager
     def appending(self, shard: int = 0) -> Iterator[Append]:
         """Wait for any other writer, take in what it stored, and yield a function that adds."""
         index = self.folder / f"shard-{shard}.jsonl"
-        values, lock = index.with_suffix(".f16"), FileLock(self.folder / f".lock-{shard}")
+        values = index.with_suffix(".f16")
         try:
-            try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                note(f"Waiting for another process, which is filling {self.folder}.")
-                lock.acquire()
-            self.refresh()
-            entries, index_bytes = _whole_entries(index)
-            values.touch()
-            with open(values, "r+b") as values_file, open(index, "ab") as index_file:
-                # What a killed process left half written is cut from the index. In the values
-                # it is written over, since Windows cannot truncate a file that is mapped.
-                index_file.truncate(index_bytes)
-                values_file.seek(2 * max((entry.end for entry in entries), default=0))
-                yield functools.partial(_append, values_file, index_file)
+            with files.exclusive(self.folder, f".lock-{shard}", wait=True):
+                self.refresh()
+                entries, index_bytes = _whole_entries(index)
+                values.touch()
+                with open(values, "r+b") as values_file, open(index, "ab") as index_file:
+                    # What a killed process left half written is cut from the index. In the values
+                    # it is written over, since Windows cannot truncate a file that is mapped.
+                    index_file.truncate(index_bytes)
+                    values_file.seek(2 * max((entry.end for entry in entries), default=0))
+                    yield functools.partial(_append, values_file, index_file)
         except OSError as error:
-            failure = write_failure(self.folder, error)
+            failure = files.write_failure(self.folder, error)
             raise CapnbError(f"{failure} The features stored so far are kept.") from error
         finally:
-            lock.release()
             self.refresh()
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from capnb.data.vocabulary import END, PAD, Vocabulary
+from capnb.data import END, PAD, Vocabulary
 from capnb.errors import CapnbError
 from capnb.features import networks
 from capnb.features.backbones import Preprocessing

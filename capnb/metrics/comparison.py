@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
 
-from capnb.data.dataset import Dataset
-from capnb.data.load import load_dataset
+from capnb.data import Dataset, load_dataset
 from capnb.errors import CapnbError
 from capnb.files import PathLike, shipped_folder
 from capnb.metrics.results import Results, captions_by_id, read_results

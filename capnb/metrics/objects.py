@@ -5,7 +5,6 @@ with each other, and not with the figures of that paper.
 """
 
 import functools
-import itertools
 import json
 import re
 import tomllib
@@ -14,11 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from capnb.data.dataset import Dataset
-from capnb.data.painting import COLOURS, SHAPES
+from capnb.data import Dataset, split_words
 from capnb.data.records import read_text
-from capnb.data.scenes import scene_of
-from capnb.data.words import split_words
+from capnb.data.scenes import scene_of, shapes_in
 from capnb.errors import CapnbError, warn
 from capnb.files import PathLike
 from capnb.metrics.scores import Candidates, References, check_captions
@@ -75,7 +72,7 @@ def invented_objects(
     check_captions(candidates, by_id)
     if dataset and dataset.format == "drawn":
         named = {id: shapes_in(caption) for id, caption in candidates.items()}
-        return InventedObjects("scenes", named, {id: _drawn_in(id) for id in candidates})
+        return InventedObjects("scenes", named, {id: scene_of(id).things for id in candidates})
 
     named = {id: objects_in(caption) for id, caption in candidates.items()}
     if not any(named.values()):
@@ -103,16 +100,6 @@ def objects_in(caption: str) -> list[str]:
     return [objects[phrase] for phrase in phrases if phrase in objects]
 
 
-def shapes_in(caption: str) -> list[str]:
-    """ "Two red stars above a box." → red star · box"""
-    singular = {word: shape for shape, plural in SHAPES.items() for word in (shape, plural)}
-    return [
-        f"{before} {singular[word]}" if before in COLOURS else singular[word]
-        for before, word in itertools.pairwise(["", *split_words(caption)])
-        if word in singular
-    ]
-
-
 def find_instances(references: PathLike) -> list[Path]:
     """COCO's instance files beside a caption file, or in a data set's folder, smallest first."""
     path = Path(references).expanduser()
@@ -121,15 +108,10 @@ def find_instances(references: PathLike) -> list[Path]:
     return sorted(found, key=lambda file: file.stat().st_size)
 
 
-def _drawn_in(id: str) -> set[str]:
-    return {name for g in scene_of(id).groups for name in (g.shape, f"{g.colour} {g.shape}")}
-
-
 def _annotated(files: Mapping[Any, str], instances: Iterable[PathLike]) -> dict[Any, set[str]]:
     """The annotated objects of each image that is found, by its file's name or by its id."""
     found: dict[Any, set[str]] = {}
-    for path in instances:
-        objects = _read_instances(Path(path))
+    for objects in map(_read_instances, map(Path, instances)):
         for id, file in files.items():
             if (names := objects.get(Path(file).name, objects.get(str(id)))) is not None:
                 found[id] = names
@@ -159,20 +141,15 @@ def _read_instances(path: Path) -> dict[str, set[str]]:
 def _table() -> tuple[re.Pattern[str], dict[str, str], set[str]]:
     """A pattern that finds the longest phrases, each phrase's object, and the modifiers."""
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-    objects = {
-        form: name for name, phrases in table["objects"].items() for form in _with_plurals(phrases)
-    }
-    phrases = sorted({*objects, *_with_plurals(table["other_things"])}, key=len, reverse=True)
+    objects = {form: name for name, text in table["objects"].items() for form in _forms(text)}
+    phrases = sorted({*objects, *_forms(table["other_things"])}, key=len, reverse=True)
     pattern = re.compile(rf"(?<!\S)(?:{'|'.join(map(re.escape, phrases))})(?!\S)")
-    return pattern, objects, set(_phrases(table["modifiers"]))
+    return pattern, objects, {word.strip() for word in table["modifiers"].split(",")}
 
 
-def _phrases(text: str) -> list[str]:
-    return [phrase.strip() for phrase in text.split(",")]
-
-
-def _with_plurals(text: str) -> list[str]:
-    return [form for phrase in _phrases(text) for form in (phrase, _plural(phrase))]
+def _forms(text: str) -> list[str]:
+    """ "bus, man" → bus · buses · man · men"""
+    return [form for word in map(str.strip, text.split(",")) for form in (word, _plural(word))]
 
 
 def _plural(phrase: str) -> str:

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from capnb.data.dataset import Example
+from capnb.data import Example
 from capnb.errors import CapnbError
 from capnb.features import FeatureStore, chunks, load_dual_encoder
 from capnb.files import PathLike, file_digest

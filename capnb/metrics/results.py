@@ -3,16 +3,15 @@
 import gzip
 import json
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from capnb.data.dataset import Dataset, Example
+from capnb.data import Dataset, Example
 from capnb.data.fields import Reading, entries, is_file_name
 from capnb.data.locate import Folder, Names, number_of
 from capnb.data.records import read_records
-from capnb.errors import CapnbError, CapnbWarning
+from capnb.errors import CapnbError, warn
 from capnb.files import shipped_folder, write_bytes
 from capnb.progress import note
 
@@ -39,7 +38,7 @@ def read_results(
     image_column: str | None = None,
 ) -> dict[str, str]:
     """Any file that a data set could be, with one caption for each image. `column` holds them."""
-    if path.name == "predictions.json.gz" and path.is_relative_to(shipped_folder("data")):
+    if path.suffix == ".gz" and path.is_relative_to(shipped_folder("data")):
         rows = json.loads(gzip.decompress(path.read_bytes()))  # a study's record, packed by us
         return {str(row["image_id"]): row["caption"] for row in rows}
     reading = Reading(Folder(path.parent, depth=0), encoding, image_column, column, results=True)
@@ -65,7 +64,7 @@ def captions_by_id(captions: Mapping[str, str], dataset: Dataset) -> dict[str, s
         line for line in dataset.problem_lines() if not re.match("[^:]*(image|archive)", line)
     ]
     if about_text:  # the rest are about pictures and splits, which a score does not need
-        warnings.warn(f"{dataset.name}: {'; '.join(about_text)}", CapnbWarning, stacklevel=2)
+        warn(f"{dataset.name}: {'; '.join(about_text)}")
     examples = [example for example in dataset.examples if example.captions]
     if captions.keys() <= {example.id for example in examples}:
         return dict(captions)

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from capnb.data.dataset import Example
-from capnb.data.vocabulary import END, Vocabulary
-from capnb.data.words import split_words
+from capnb.data import END, Example, Vocabulary, split_words
 from capnb.errors import CapnbError
 from capnb.metrics.cider import END_WORD, CiderD
 

@@ -116,6 +116,15 @@ def broken_ending_rate(captions: Iterable[str]) -> float:
     return 100 * sum(broken) / max(len(broken), 1)
 
 
+def habits(captions: Sequence[str]) -> dict[str, float]:
+    """What a score leaves out: how long the captions are, how varied, and how they end."""
+    return {
+        "words": sum(len(split_words(caption)) for caption in captions) / len(captions),
+        "% different": 100 * len(set(captions)) / len(captions),
+        "% broken off": broken_ending_rate(captions),
+    }
+
+
 def word_overlap(
     candidates: Sequence[str], references: Sequence[Sequence[str]]
 ) -> dict[str, tuple[float, Sequence[float]]]:

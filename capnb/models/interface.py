@@ -60,13 +60,6 @@ class State:
         images = torch.arange(len(parents), device=parents.device)[:, None]
         return State(self.per_image, {k: v[images, parents] for k, v in self.per_caption.items()})
 
-    def select(self, images: Tensor) -> "State":
-        """The state of some of the images."""
-        return State(
-            {name: value[images] for name, value in self.per_image.items()},
-            {name: value[images] for name, value in self.per_caption.items()},
-        )
-
 
 @dataclass(frozen=True)
 class Step:

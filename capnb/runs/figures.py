@@ -1,15 +1,22 @@
-"""The picture that `Captioner.explain` draws."""
+"""The figures of a run and of a caption, which the report and the book share."""
 
+import base64
 import io
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image, ImageOps
 
+Rows = Sequence[Mapping[str, Any]]
+Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 COLUMNS, PANEL_INCHES, PANEL_PIXELS = 4, 1.8, 320
+DASHES = ("-", "--", "-.", ":")  # so that colour is never the only cue
 
 
 class NotebookFigure(Figure):
@@ -18,6 +25,44 @@ class NotebookFigure(Figure):
     def _repr_png_(self) -> bytes:
         self.savefig(content := io.BytesIO(), format="png")
         return content.getvalue()
+
+
+def encoded(figure: Figure, kind: str = "png") -> str:
+    """In base 64. All text is drawn as it stands: a caption's dollar signs are not mathematics."""
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        if axis.get_scale() == "log":  # whose usual labels are mathematics
+            low, high = sorted(axis.get_view_interval())
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    with mpl.rc_context({"text.parse_math": False}):  # for the labels that drawing adds
+        for text in figure.findobj(Text):
+            text.set_parse_math(False)
+        figure.savefig(content := io.BytesIO(), format=kind, dpi=150)
+    return base64.b64encode(content.getvalue()).decode()
+
+
+def series(rows: Rows, key: str, across: str = "step") -> tuple[list[float], list[float]]:
+    return [row[across] for row in rows], [row[key] for row in rows]
+
+
+def draw_lines(axes: Any, lines: Series, across: str, up: str) -> None:
+    for i, (name, (x, y)) in enumerate(lines.items()):
+        axes.plot(x, y, DASHES[i % 4], marker="o" if len(x) < 20 else None, ms=3, label=name)
+    axes.set(xlabel=across, ylabel=up)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def curves_figure(train: Rows, validation: Rows, width: float) -> Figure:
+    """The objective, and each network's validation CIDEr."""
+    figure = Figure(figsize=(width, 2.7), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    key = "reward" if "reward" in train[0] else "cross_entropy"
+    draw_lines(left, {key: series(train, key)}, "update", f"training {key.replace('_', '-')}")
+    networks = [n for n in ("online", "target") if validation and n in validation[0]]
+    draw_lines(right, {n: series(validation, n) for n in networks}, "update", "validation CIDEr")
+    if len(networks) > 1:
+        figure.legend(handles=right.lines, loc="outside upper center", ncols=2, frameon=False)
+    return figure
 
 
 def attention_figure(

@@ -15,25 +15,16 @@ from typing import Any, Literal
 
 import torch
 
+from capnb import files
 from capnb.data import Dataset, load_dataset
 from capnb.errors import CapnbError, warn
-from capnb.files import (
-    PathLike,
-    atomic_writer,
-    check_ours,
-    check_stamp,
-    exclusive,
-    is_ours,
-    read_stamped,
-    stamp,
-    write_json,
-)
+from capnb.files import PathLike
 from capnb.progress import note
 from capnb.recipe import Recipe, differences, stored_recipe
 from capnb.runs.model_files import read_description
 from capnb.runtime import Runtime
 from capnb.settings.environment import environment
-from capnb.training.loop import History
+from capnb.training import History
 
 RUN_VERSION, CHECKPOINT_VERSION, HISTORY_VERSION = 3, 2, 1
 MODEL_FILES = ("model.json", "weights.safetensors", "online")
@@ -58,7 +49,7 @@ class RunFolder:
         """How the run began: its recipe, inputs, data and machine. Empty if none has."""
         if self.state == "new" or not self.has("recipe.json"):
             return {}
-        return read_stamped(self.path / "recipe.json", "run", RUN_VERSION)
+        return files.read_stamped(self.path / "recipe.json", "run", RUN_VERSION)
 
     @property
     def is_of_an_earlier_release(self) -> bool:
@@ -72,7 +63,7 @@ class RunFolder:
 
     def check(self, recipe: Recipe) -> None:
         """Refuse a folder that holds others' files, or anything learned under another recipe."""
-        check_ours(self.path / "recipe.json")
+        files.check_ours(self.path / "recipe.json")
         if not self.has("recipe.json") and (taken := [*filter(self.has, RUN_FILES)]):
             raise CapnbError(
                 f"{self.path} already holds a model or its files ({', '.join(taken)}), which a "
@@ -116,7 +107,7 @@ class RunFolder:
     ) -> Iterator[None]:
         """Hold the folder for this run. `inputs` are digests of what the recipe only names."""
         runtime.barrier()  # every process has seen the folder as it was
-        with exclusive(self.path) if runtime.is_main else contextlib.nullcontext():
+        with files.exclusive(self.path) if runtime.is_main else contextlib.nullcontext():
             if runtime.is_main:
                 start = {"recipe": recipe.model_dump(mode="json"), "inputs": inputs}
                 machine = {"device": _device_name(runtime), "precision": runtime.precision}
@@ -127,7 +118,7 @@ class RunFolder:
     def _begin(self, recipe: Recipe, start: dict[str, Any]) -> None:
         self.check(recipe)
         if self.state == "new":
-            write_json(self.path / "recipe.json", stamp("run", RUN_VERSION) | start)
+            files.write_json(self.path / "recipe.json", files.stamp("run", RUN_VERSION) | start)
         before, now = self.start().get("inputs", start["inputs"]), start["inputs"]
         compared = sorted({"reward", "starting model", *before})  # earlier releases kept fewer
         if changed := [name for name in compared if before.get(name) != now.get(name)]:
@@ -137,7 +128,8 @@ class RunFolder:
             )
         if self.state == "interrupted" and self.has("model.json") and not self.has("checkpoint.pt"):
             self.set_aside(MODEL_FILES, "has no checkpoint, so its run starts again. Its model")
-        if self.state != "finished" and self.has("run.json") and is_ours(self.path / "run.json"):
+        has_a_record = self.has("run.json") and files.is_ours(self.path / "run.json")
+        if has_a_record and self.state != "finished":
             self.set_aside(RECORD_FILES, "is to hold a new model. The last one's record")
         for folder, name in itertools.product(("", "online"), (*RUN_FILES, "recipe.json")):
             for leftover in (self.path / folder).glob(f".{name}.[0-9]*.partial"):
@@ -160,9 +152,9 @@ class RunFolder:
         return stored_recipe(content, self.path / "recipe.json")
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
-        with atomic_writer(self.path / "checkpoint.pt") as file:
+        with files.atomic_writer(self.path / "checkpoint.pt") as file:
             try:
-                torch.save(stamp("checkpoint", CHECKPOINT_VERSION) | state, file)
+                torch.save(files.stamp("checkpoint", CHECKPOINT_VERSION) | state, file)
             except RuntimeError as error:  # how torch reports a failed write
                 raise OSError(0, "the disk is full or failing") from error
 
@@ -182,19 +174,19 @@ class RunFolder:
                 f"{path} is damaged. Delete it and run again: an unfinished run then starts over, "
                 "and any model in the folder is kept."
             ) from None
-        return check_stamp(state, "checkpoint", CHECKPOINT_VERSION, path)
+        return files.check_stamp(state, "checkpoint", CHECKPOINT_VERSION, path)
 
     def save_history(self, history: History, facts: dict[str, Any], runtime: Runtime) -> None:
         """The last file of a run, and so the sign that it is finished."""
         runtime.barrier()
         if runtime.is_main:
-            content = stamp("history", HISTORY_VERSION) | {"hardware": runtime.hardware()} | facts
-            write_json(self.path / "history.json", content | asdict(history), indent=None)
+            content = files.stamp("history", HISTORY_VERSION) | {"hardware": runtime.hardware()}
+            files.write_json(self.path / "history.json", content | facts | asdict(history), None)
         runtime.barrier()  # no process may read the folder before it is complete
 
     def load_history(self) -> tuple[History, dict[str, Any]]:
         """A finished run's history, and the facts that were saved with it."""
-        facts = read_stamped(self.path / "history.json", "history", HISTORY_VERSION)
+        facts = files.read_stamped(self.path / "history.json", "history", HISTORY_VERSION)
         names = [field.name for field in fields(History) if field.name in facts]
         return History(**{name: facts.pop(name) for name in names}), facts
 

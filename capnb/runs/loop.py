@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
 
 import psutil
 import torch
@@ -26,17 +26,11 @@ from capnb.training.trainer import NotFinite
 BYTES_PER_WEIGHT = 16  # itself, its gradient and Adam's two averages, in float32
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-
 class Supervisor:
-    """Saves and restores a loop, and with it what uses the validation split: a run's selection
-    of its best model, or a search's controller."""
+    """Saves and restores a loop, and with it the `state_dict` of what uses the validation split:
+    a run's `Selection` of its best model, or a `Search`."""
 
-    def __init__(self, loop: Loop, validator: Stateful, recipe: Recipe, folder: RunFolder) -> None:
+    def __init__(self, loop: Loop, validator: Any, recipe: Recipe, folder: RunFolder) -> None:
         self.loop, self.validator, self.recipe, self.folder = loop, validator, recipe, folder
         self.saved_step = -1
         if checkpoint := folder.load_checkpoint():

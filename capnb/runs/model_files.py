@@ -10,19 +10,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from capnb.data.vocabulary import Vocabulary
+from capnb import files
+from capnb.data import Vocabulary
 from capnb.errors import CapnbError
-from capnb.files import (
-    PathLike,
-    check_ours,
-    json_digest,
-    named_or_given,
-    read_stamped,
-    shipped_folder,
-    stamp,
-    write_bytes,
-    write_json,
-)
+from capnb.files import PathLike
 from capnb.models import CaptionModel, ModelClass, build_model
 from capnb.recipe import Recipe, differences, stored_recipe
 from capnb.runs.migrations import upgrade_weights
@@ -43,11 +34,11 @@ class SavedModel:
 
 
 def shipped_models() -> list[str]:
-    return sorted(p.parent.name for p in shipped_folder("data").glob("models/*/model.json"))
+    return sorted(p.parent.name for p in files.shipped_folder("data").glob("models/*/model.json"))
 
 
 def find_model(source: PathLike) -> Path:
-    given = named_or_given(source, shipped_folder("data") / "models", "model.json")
+    given = files.named_or_given(source, files.shipped_folder("data") / "models", "model.json")
     for folder in (given, given / "retrained"):  # a search keeps its model there
         if (folder / "model.json").is_file():
             return folder
@@ -72,7 +63,7 @@ def fetched(source: PathLike) -> PathLike:
 
 
 def save_model(saved: SavedModel, folder: Path, half: bool = False) -> None:
-    description = stamp("model", VERSION) | {
+    description = files.stamp("model", VERSION) | {
         "recipe": saved.recipe.model_dump(mode="json"),
         "feature_width": saved.feature_width,
         "vocabulary": saved.vocabulary.to_json(),
@@ -85,13 +76,13 @@ def save_model(saved: SavedModel, folder: Path, half: bool = False) -> None:
         weights = {name: t.half() if t.is_floating_point() else t for name, t in weights.items()}
     # One field, since safetensors writes several in no fixed order.
     marks = {"belongs_to": f"{_shape_digest(description)} {_checksum(weights)}"}
-    check_ours(*(folder / name for name in FILES))
-    write_bytes(folder / "weights.safetensors", safetensors.torch.save(weights, marks))
-    write_json(folder / "model.json", description)  # last, since it marks the folder as a model
+    files.check_ours(*(folder / name for name in FILES))
+    files.write_bytes(folder / "weights.safetensors", safetensors.torch.save(weights, marks))
+    files.write_json(folder / "model.json", description)  # last: it marks the folder as a model
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    return read_stamped(folder / "model.json", "model", VERSION)
+    return files.read_stamped(folder / "model.json", "model", VERSION)
 
 
 def load_model(source: PathLike, model_class: ModelClass | None = None) -> SavedModel:
@@ -151,4 +142,4 @@ def _checksum(weights: dict[str, Tensor]) -> str:
 
 def _shape_digest(description: dict[str, Any]) -> str:
     """Ties weights to their vocabulary and architecture: equal shapes would not show a mix-up."""
-    return json_digest([description["recipe"]["model"], description["vocabulary"]])
+    return files.json_digest([description["recipe"]["model"], description["vocabulary"]])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from capnb.data.dataset import Dataset, Example
+from capnb.data import Dataset, Example
 from capnb.data.splits import released_splits
 from capnb.data.vocabulary import END, SPECIAL_TOKENS, Vocabulary
 from capnb.errors import CapnbError, warn
@@ -22,7 +22,7 @@ from capnb.runs.model_files import SavedModel, load_model, shipped_models
 from capnb.runs.provenance import captions_digest, marks_of, seen_by, split_as_begun, unseen
 from capnb.runtime import Runtime
 from capnb.settings import CustomSettings
-from capnb.training.batches import Split
+from capnb.training import Split
 
 # A starting model's weights still fit when these change.
 _FREE = {"dropout", "min_count", "max_length", "weights"}

@@ -1,29 +1,28 @@
 """One self-contained page about a run: its curves, its scores, and captions beside pictures."""
 
-import base64
 import contextlib
 import html
-import io
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from matplotlib.figure import Figure
 
 from capnb.captioner import load_captioner
-from capnb.data import Dataset, Example, load_image, split_words
+from capnb.data import Dataset, Example, split_words
+from capnb.data.images import data_uri
 from capnb.errors import CapnbError
 from capnb.files import MARK, PathLike, check_ours, file_digest, write_bytes
-from capnb.metrics import broken_ending_rate, compare, score_images, score_intervals
+from capnb.metrics import compare, score_images, score_intervals
+from capnb.metrics.scores import habits
 from capnb.models import ModelClass
 from capnb.runs.evaluation import caption_split
+from capnb.runs.figures import curves_figure, encoded
 from capnb.runs.folder import RunFolder
 from capnb.runs.model_files import fetched, find_model
-from capnb.training import History
 
-SHOWN, THUMBNAIL = 6, (224, 224)  # the most pictures in each gallery, and their size
+SHOWN = 6  # the most pictures in each gallery
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,7 @@ def report(
     references = {id: examples[id].captions for id in ids}
 
     cider = score_images(written["after"], references, meteor=False).per_image["CIDEr"]
+    history, _ = folder.load_history()
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         mark=MARK,
@@ -75,10 +75,10 @@ def report(
         pictures=len(ids),
         started_from=Path(captioner.recipe.start_from or "").name,
         start=bool(start),
-        curves=_curves(folder.load_history()[0]),
+        curves=encoded(curves_figure(history.train, history.validation, width=8)),
         scores={when: score_intervals(one, references) for when, one in written.items()},
         change=start and compare(written["after"], written["before"], references),
-        habits={when: _habits(list(one.values())) for when, one in written.items()},
+        habits={when: habits(list(one.values())) for when, one in written.items()},
         galleries={
             title: [_card(examples[id], written, cider[id]) for id in chosen]
             for title, chosen in _galleries(cider).items()
@@ -111,38 +111,5 @@ def _card(example: Example, written: dict[str, dict[str, str]], cider: float) ->
     card = {"example": example, "cider": cider, "before": written.get("before", {}).get(example.id)}
     card["words"] = [(word, known.issuperset(split_words(word))) for word in words]
     if example.image and example.image.exists():  # imported features need no pictures
-        (picture := load_image(example.image)).thumbnail(THUMBNAIL)
-        picture.save(content := io.BytesIO(), "JPEG", quality=70, comment=b"")
-        card["picture"] = _data_address("jpeg", content)
+        card["picture"] = data_uri(example.image)
     return card
-
-
-def _habits(captions: list[str]) -> dict[str, float]:
-    return {
-        "Words in a caption": sum(len(split_words(one)) for one in captions) / len(captions),
-        "Distinct captions, %": 100 * len(set(captions)) / len(captions),
-        "Captions that break off, %": broken_ending_rate(captions),
-    }
-
-
-def _curves(history: History) -> str:
-    figure = Figure(figsize=(8, 2.6), layout="constrained")
-    objective = "reward" if any("reward" in row for row in history.train) else "loss"
-    panels = {
-        f"Training {objective}": (history.train, [objective]),
-        "Validation CIDEr": (history.validation, ["online", "target"]),
-    }
-    for axes, (title, (rows, keys)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for key in keys:
-            if points := [(row["step"], row[key]) for row in rows if key in row]:
-                axes.plot(*zip(*points, strict=True), marker=".", label=key)
-        axes.set(title=title, xlabel="update")
-        axes.spines[["top", "right"]].set_visible(False)
-        if len(axes.lines) > 1:
-            axes.legend(title="network", frameon=False)
-    figure.savefig(content := io.BytesIO(), format="png", dpi=130)
-    return _data_address("png", content)
-
-
-def _data_address(kind: str, content: io.BytesIO) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from capnb.data.dataset import Dataset
+from capnb.data import Dataset
 from capnb.errors import CapnbError
 from capnb.files import PathLike, read_stamped, stamp, write_json
 from capnb.metrics.reward import Reward
@@ -22,11 +22,10 @@ from capnb.runs.folder import RunFolder
 from capnb.runs.loop import Supervisor, explained_if_out_of_memory, require_room_for
 from capnb.runs.preparation import fit_statistics, prepare
 from capnb.runs.train import train
-from capnb.search.controller import Controller
-from capnb.search.phases import CellEvaluator, Search, SharedWeights
+from capnb.search import CellEvaluator, Controller, Search, SharedWeights
 from capnb.settings.cell import Cell
+from capnb.training import Trainer
 from capnb.training.loop import History, Loop, Row, seed_torch
-from capnb.training.trainer import Trainer
 
 VERSION = 1
 

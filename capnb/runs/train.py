@@ -24,11 +24,10 @@ from capnb.runs.model_files import SavedModel, load_model, save_model
 from capnb.runs.preparation import ExampleSplit, Prepared, first_model, prepare, resolve
 from capnb.runs.provenance import reward_digest
 from capnb.runtime import Runtime
+from capnb.training import MeanTeacher, Trainer
 from capnb.training.distillation import BeamDistillation
 from capnb.training.loop import History, Loop, Row
 from capnb.training.objectives import CrossEntropy, Objective, SelfCritical, TokenReward
-from capnb.training.teacher import MeanTeacher
-from capnb.training.trainer import Trainer
 
 WATCHED_IMAGES = 4  # their captions are kept in the history
 

@@ -15,7 +15,7 @@ from capnb.models.cells import Supernet
 from capnb.search.controller import Controller, Reinforce
 from capnb.settings import SearchSettings, TrainSettings
 from capnb.settings.cell import Cell
-from capnb.training.batches import Batch, Split
+from capnb.training import Batch, Split
 from capnb.training.loop import Loop, Row
 from capnb.training.objectives import CrossEntropy, TokenReward
 

@@ -1,6 +1,5 @@
 """A recurrent cell as a graph: what the controller writes and a recipe names."""
 
-import math
 import random
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -79,10 +78,6 @@ class Cell(BaseModel):
             return cls(**fields)
         except ValidationError as error:
             raise CapnbError(f"{path} is not a valid cell. {explain(error)}") from None
-
-
-def space_size(nodes: int) -> int:
-    return len(ACTIVATIONS) ** nodes * math.factorial(nodes - 1)
 
 
 def explain(error: ValidationError) -> str:

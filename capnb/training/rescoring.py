@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from capnb.models import CaptionModel, State
-from capnb.models.packing import pack
+from capnb.models import CaptionModel, State, pack
 from capnb.settings import NEVER_WRITTEN
 
 

@@ -35,7 +35,6 @@ def three_ways(captioner: capnb.Captioner, features: Sequence[np.ndarray]) -> tu
     assert captioner.names and captioner.recipe.naming
     names, recipe = captioner.names, captioner.recipe
     chances = names.probabilities(features)
-    new = np.array([name.singular not in captioner.familiar for name in names.names])
     written = {}
     for way, confidence in (("none", 1.0), ("placeholder", 0.0)):
         captioner.recipe = recipe.replace(naming=recipe.naming.replace(confidence=confidence))
@@ -45,11 +44,8 @@ def three_ways(captioner: capnb.Captioner, features: Sequence[np.ndarray]) -> tu
     written["swap"] = [
         swap(*pair, captioner) for pair in zip(written["none"], chances, strict=True)
     ]
-    best = chances.argmax(axis=1)
-    return written, {
-        "names": [names.names[number].singular for number in best],
-        "novelty": chances.sum(axis=1, where=new) * new[best],
-    }
+    best, novelty = names.best_new(features, captioner.familiar)
+    return written, {"names": [names.names[n].singular for n in best], "novelty": novelty}
 
 
 def gains_and_costs(job: Job) -> Row:

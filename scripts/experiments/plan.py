@@ -62,6 +62,7 @@ class Experiment:
     after: str | None = None
     folder: str | None = None
     ship: bool = False
+    unpaired: dict[str, int] = field(default_factory=dict)
 
     @property
     def out(self) -> Path:
@@ -70,20 +71,24 @@ class Experiment:
     def with_seed(self, seed: int) -> "Experiment":
         """A second stage continues the first stage of its own seed."""
         after = self.after and f"{self.after}-seed{seed}"
-        start = {"start_from": (RUNS / after).as_posix()} if after else {}
-        changes = self.set | {"seed": seed} | start
-        return replace(self, name=f"{self.name}-seed{seed}", set=changes, after=after)
+        return replace(
+            self, name=f"{self.name}-seed{seed}", set=self.set | {"seed": seed}, after=after
+        )
 
     def changes(self) -> dict[str, Any]:
-        if self.random_cell is None:
-            return self.set
-        return self.set | {"model.cell": random_cell(self.random_cell).model_dump(mode="json")}
+        changes = self.set | ({"start_from": (RUNS / self.after).as_posix()} if self.after else {})
+        if self.random_cell is not None:
+            changes["model.cell"] = random_cell(self.random_cell).model_dump(mode="json")
+        return changes
 
     def load(self) -> Recipe:
-        return load_recipe(self.recipe, self.changes())
+        beside = Path(__file__).with_name(self.recipe)
+        return load_recipe(beside if beside.is_file() else self.recipe, self.changes())
 
     def command(self) -> list[str]:
-        """The `capnb` command that does the same work."""
+        """The command that does the same work."""
+        if self.unpaired:
+            return ["make", "results", f"ONLY={self.name}"]
         job = "evaluate" if self.members else "search" if self.load().search else "train"
         words = ["capnb", job, self.recipe or self.members[0], "--data", self.data]
         words += ["--out", self.out.as_posix()]

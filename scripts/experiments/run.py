@@ -14,6 +14,7 @@ from capnb.runs.evaluation import evaluate
 from capnb.runs.search import SearchResult, search_cell
 from capnb.runs.train import train
 from experiments.plan import RUNS, Experiment, experiments, random_cell
+from experiments.unpaired import train_with_unpaired
 
 RANDOM_CELLS = 6
 CURVE_POINTS = 30
@@ -23,9 +24,6 @@ def run_experiment(experiment: Experiment, dataset: Dataset) -> None:
     """The record appears whole or not at all, so an experiment that was stopped is run again."""
     staging, extra = RUNS / ".records" / experiment.name, dict[str, Any]()
     model: Path | list[str] = experiment.out
-    if experiment.after:
-        before = experiments()[experiment.after]
-        train(before.load(), dataset, before.out)
     if experiment.members:
         model = experiment.members
         validation = evaluate(model, dataset, split="val", meteor=False)
@@ -35,7 +33,7 @@ def run_experiment(experiment: Experiment, dataset: Dataset) -> None:
         found.cell.save(staging / "cell.json")
         model, extra = experiment.out / "retrained", _search_facts(found, experiment)
     else:
-        train(experiment.load(), dataset, experiment.out)
+        train_in_turn(experiment, dataset)
     meteor = "seed" not in experiment.set  # it is slow, and a study is read by its CIDEr
     record = evaluate(model, dataset, staging, meteor=meteor, command=experiment.command()) | extra
     write_json(staging / "run.json", record, indent=None)
@@ -49,6 +47,16 @@ def run_experiment(experiment: Experiment, dataset: Dataset) -> None:
     results_folder().mkdir(parents=True, exist_ok=True)
     shutil.rmtree(results_folder() / experiment.name, ignore_errors=True)
     shutil.move(staging, results_folder() / experiment.name)
+
+
+def train_in_turn(experiment: Experiment, dataset: Dataset) -> None:
+    """Its earlier stages first. A finished one is not trained again."""
+    if experiment.after:
+        train_in_turn(experiments()[experiment.after], dataset)
+    if experiment.unpaired:
+        train_with_unpaired(experiment.load(), dataset, experiment.out, **experiment.unpaired)
+    else:
+        train(experiment.load(), dataset, experiment.out)
 
 
 def pack(folder: Path) -> None:

@@ -31,7 +31,9 @@ from capnb.runs.provenance import marks_of
 from capnb.runs.train import fit
 
 RIDGE, NEIGHBOURS = 1.0, 10
-REGIONS = 0
+import os
+
+REGIONS = int(os.environ.get("REGIONS", 0))
 
 
 def train2014() -> list[Example]:
@@ -115,10 +117,10 @@ def with_new_subjects(unpaired: list[Example], familiar: frozenset[str]) -> dict
     numbers = {name.singular: i for i, name in enumerate(names) if name.singular not in familiar}
     for row, example in enumerate(unpaired):
         for word, count in word_counts(example).most_common():
-            if count > 1 and word in numbers:
-                if len(hidden := as_the_subject(names[numbers[word]], example.captions)) > 1:
-                    found[row] = numbers[word], hidden
-                    break
+            is_new = count > 1 and word in numbers
+            if is_new and len(hidden := as_the_subject(names[numbers[word]], example.captions)) > 1:
+                found[row] = numbers[word], hidden
+                break
     return found
 
 
@@ -130,12 +132,12 @@ class Mixture(ExampleSplit):
         return np.arange(len(self))
 
 
-def with_unpaired(data: Prepared, recipe: Recipe, count: int, passes: int) -> Prepared:
-    """One epoch: `count` more images' captions once, and the real pairs `passes` times."""
+def with_unpaired(data: Prepared, recipe: Recipe, images: int, passes: int) -> Prepared:
+    """One epoch: `images` more images' captions once, and the real pairs `passes` times."""
     real = [example for example in data.train.examples if not example.id.endswith(ONE)]
     load_real: Callable = data.train.features.load
     paired = {example.id for example in real}
-    unpaired = [example for example in train2014() if example.id not in paired][:count]
+    unpaired = [example for example in train2014() if example.id not in paired][:images]
     means = np.stack([load_real([e])[0].astype(np.float32).mean(axis=0) for e in real])
     neighbours, shifts = imagine(real, torch.from_numpy(means), unpaired, recipe.seed)
     generator = np.random.default_rng([recipe.seed, recipe.train.objective == "scst"])
@@ -167,19 +169,19 @@ def with_unpaired(data: Prepared, recipe: Recipe, count: int, passes: int) -> Pr
     return replace(
         data,
         train=Mixture.of(examples, features, data.vocabulary, recipe.text.max_length),
-        inputs=data.inputs | {"unpaired captions": json_digest([count, passes])},
+        inputs=data.inputs | {"unpaired captions": json_digest([images, passes])},
         trained_on=data.trained_on | marks_of(unpaired),
     )
 
 
 def train_with_unpaired(
-    recipe: Recipe, dataset: Dataset, out: Path, count: int, passes: int
+    recipe: Recipe, dataset: Dataset, out: Path, images: int, passes: int
 ) -> None:
     run = RunFolder(out)
     recipe, start = resolve(recipe, run=run)
     runtime = run.runtime(recipe, None)
     data = prepare(recipe, dataset, start, runtime, run)
     if run.state != "finished":
-        data = with_unpaired(data, recipe, count, passes)
+        data = with_unpaired(data, recipe, images, passes)
         with run.locked(recipe, data.inputs, dataset, runtime):
             fit(recipe, data, start, run, runtime)

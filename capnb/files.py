@@ -6,14 +6,14 @@ import hashlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
 
-from capnb.errors import CapnbError
-from capnb.progress import note
+from capnb.errors import CapnbError, printable
 
 PathLike = str | os.PathLike[str]
 
@@ -160,7 +160,7 @@ def exclusive(folder: Path, name: str = ".capnb.lock", wait: bool = False) -> It
         busy = f"Another process is writing to {folder}."
         if not wait:
             raise CapnbError(f"{busy} Wait for it, or choose another folder.") from None
-        note(f"{busy} Waiting for it.")
+        print(printable(f"{busy} Waiting for it."), file=sys.stderr)
         lock.acquire()
     except OSError as error:
         raise write_failure(folder, error) from error

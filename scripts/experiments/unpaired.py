@@ -30,7 +30,7 @@ from capnb.runs.preparation import ExampleSplit, Prepared, prepare, resolve
 from capnb.runs.provenance import marks_of
 from capnb.runs.train import fit
 
-RIDGE, NEIGHBOURS = 1.0, 10
+RIDGE, NEIGHBOURS = 2.5, 10
 import os
 
 REGIONS = int(os.environ.get("REGIONS", 0))
@@ -85,7 +85,7 @@ class Likeness:
     def __call__(self, examples: Sequence[Example]) -> Tensor:
         """(B, real pictures): a kernel, which is 2 where the captions are the same."""
         (words, looks), (real_words, real_looks) = self.describe(examples), self.real
-        cosine = 0.7 * (words.to_sparse() @ real_words.T.contiguous()) + 0.3 * looks @ real_looks.T
+        cosine = (words.to_sparse() @ real_words.T.contiguous() + looks @ real_looks.T) / 2
         return cosine + cosine**2
 
 

@@ -87,10 +87,8 @@ def test_a_new_name_is_asked_for_only_when_the_new_ones_are_probable():
 
 
 def test_training_hides_a_name_only_where_it_asks_for_it():
-    examples = [
-        Example(str(i), None, ("An otter swims.", "A pond in the park with an otter."), "train")
-        for i in range(3)
-    ]
+    captions = "An otter swims.", "A pond in the park with an otter.", "An otter pup."
+    examples = [Example(str(i), None, captions, "train") for i in range(3)]
     plain = Features(examples, lambda some: [picture_of("otter") for _ in some], {})
     extra, features, familiar = teach_placeholders(
         examples, plain, NamingSettings(examples_per_name=2)

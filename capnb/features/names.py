@@ -82,6 +82,10 @@ class Names:
     def _frequencies(self) -> np.ndarray:
         return np.array([name.frequency for name in self.names], np.float32)
 
+    @functools.cached_property
+    def singulars(self) -> set[str]:
+        return {name.singular for name in self.names}
+
     def ask(self, regions: np.ndarray, number: int) -> np.ndarray:
         """One picture's (N, F) features, with a request for the name of that number."""
         asked = regions.astype(np.float32)
@@ -171,6 +175,12 @@ def teach_placeholders(
 
 def as_the_subject(name: Name, captions: Sequence[str]) -> tuple[str, ...]:
     """The captions that open with this countable thing, hidden. A name that is asked for will be
-    the picture's subject too, and its sentence must fit any other name: "a piece of" would not."""
-    hidden = map(name.hide, captions) if name.article and name.kind != "role" else ()
-    return tuple(caption for caption in hidden if ONE in " ".join(caption.split()[:6]))
+    the picture's subject too, and its sentence must fit any other: "a piece of" would not, and
+    "a #name bear" would give "an otter bear"."""
+    kept = []
+    for caption in map(name.hide, captions) if name.article and name.kind != "role" else ():
+        opening = itertools.pairwise([*split_words(caption), "."][:7])
+        after = next((following for word, following in opening if word in PLACEHOLDERS), None)
+        if after and (after.endswith("ing") or after not in shipped_names().singulars):
+            kept.append(caption)
+    return tuple(kept)

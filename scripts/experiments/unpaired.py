@@ -146,7 +146,7 @@ def with_unpaired(data: Prepared, recipe: Recipe, images: int, passes: int) -> P
     for row, (number, hidden) in with_new_subjects(unpaired, data.familiar).items():
         extra.append(replace(unpaired[row], id=unpaired[row].id + ONE, captions=hidden))
         imagined[extra[-1].id] = row, number
-    print(len(extra), "extra", [e.captions[0] for e in extra[:30]], flush=True)
+    print(len(extra), "extra", [e.captions[0] for e in extra[:20]], flush=True)
 
     def load(example: Example) -> np.ndarray:
         if example.id not in imagined:

@@ -31,6 +31,8 @@ ONE, MANY = PLACEHOLDERS = "#name", "#names"
 PERSON = set("person man woman boy girl child kid baby lady guy player".split())
 PEOPLE = PERSON | set("people men women boys girls children kids babies players".split())
 _NOT_ADJECTIVES = set("of in on at to with by and near from is".split())
+_NO_NOUN = "|".join([r"\w+(ing|ed|s)", "next", "are", *_NOT_ADJECTIVES])
+_SUBJECT = re.compile(rf"(\S+ ){{,5}}{ONE}s?([.,]|\W*$| ({_NO_NOUN})\b)")  # in the first six words
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,6 @@ class Names:
     @functools.cached_property
     def _frequencies(self) -> np.ndarray:
         return np.array([name.frequency for name in self.names], np.float32)
-
-    @functools.cached_property
-    def singulars(self) -> set[str]:
-        return {name.singular for name in self.names}
 
     def ask(self, regions: np.ndarray, number: int) -> np.ndarray:
         """One picture's (N, F) features, with a request for the name of that number."""
@@ -177,10 +175,5 @@ def as_the_subject(name: Name, captions: Sequence[str]) -> tuple[str, ...]:
     """The captions that open with this countable thing, hidden. A name that is asked for will be
     the picture's subject too, and its sentence must fit any other: "a piece of" would not, and
     "a #name bear" would give "an otter bear"."""
-    kept = []
-    for caption in map(name.hide, captions) if name.article and name.kind != "role" else ():
-        opening = itertools.pairwise([*split_words(caption), "."][:7])
-        after = next((following for word, following in opening if word in PLACEHOLDERS), None)
-        if after and (after.endswith("ing") or after not in shipped_names().singulars):
-            kept.append(caption)
-    return tuple(kept)
+    hidden = map(name.hide, captions) if name.article and name.kind != "role" else ()
+    return tuple(caption for caption in hidden if _SUBJECT.match(caption))

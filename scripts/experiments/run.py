@@ -24,6 +24,8 @@ def run_experiment(experiment: Experiment, dataset: Dataset) -> None:
     """The record appears whole or not at all, so an experiment that was stopped is run again."""
     staging, extra = RUNS / ".records" / experiment.name, dict[str, Any]()
     model: Path | list[str] = experiment.out
+    if experiment.unpaired:
+        extra["unpaired"] = experiment.unpaired
     if experiment.members:
         model = experiment.members
         validation = evaluate(model, dataset, split="val", meteor=False)
@@ -68,7 +70,7 @@ def pack(folder: Path) -> None:
     for plain in folder.glob("predictions*.json" if one_of_many else "predictions-online.json"):
         write_bytes(plain.with_suffix(".json.gz"), gzip.compress(plain.read_bytes(), mtime=0))
         plain.unlink()
-    if one_of_many:
+    if one_of_many or folder.name == "search-coco6k":  # no page draws that search's trace
         record = read_json(folder / "run.json")
         curve = record["curves"]["train"]
         record["curves"]["train"] = curve[:: math.ceil(len(curve) / CURVE_POINTS)]

@@ -10,7 +10,7 @@ Only train2014's captions are read. Validation and test are real photographs of 
 import json
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,9 +31,6 @@ from capnb.runs.provenance import marks_of
 from capnb.runs.train import fit
 
 RIDGE, NEIGHBOURS = 2.5, 10
-import os
-
-REGIONS = int(os.environ.get("REGIONS", 0))
 
 
 def train2014() -> list[Example]:
@@ -91,37 +88,34 @@ class Likeness:
 
 def imagine(
     real: Sequence[Example], features: Tensor, unpaired: Sequence[Example], seed: int
-) -> tuple[Tensor, Tensor]:
-    """For each unpaired example, a real neighbour's number and what to add to its features.
+) -> Tensor:
+    """The real examples' (real, F) features → (unpaired, F).
 
     Kernel ridge regression gives the features that captions lead one to expect. A real photograph
     is never just that, and a captioner trained on expectations would fail on it. So each example
     also borrows what was unexpected in a photograph with similar captions.
     """
-    likeness, centred = Likeness(real), features - features.mean(dim=0)
+    likeness, mean = Likeness(real), features.mean(dim=0)
     inverse = torch.linalg.inv(likeness(real) + RIDGE * torch.eye(len(real)))
-    weights = inverse @ centred  # (real, F)
+    weights = inverse @ (features - mean)  # (real, F)
     unexpected = weights / inverse.diagonal()[:, None]  # each one's error, had it been left out
-    generator, shifts, neighbours = torch.Generator().manual_seed(seed), [], []
-    for some in chunks(unpaired, 2000):
-        alike = likeness(some)
-        drawn = torch.randint(NEIGHBOURS, (len(some), 1), generator=generator)
-        neighbours.append(near := alike.topk(NEIGHBOURS).indices.gather(1, drawn)[:, 0])
-        shifts.append(alike @ weights + unexpected[near] - centred[near])
-    return torch.cat(neighbours), torch.cat(shifts)
+    generator, imagined = torch.Generator().manual_seed(seed), []
+    for alike in map(likeness, chunks(unpaired, 2000)):
+        drawn = torch.randint(NEIGHBOURS, (len(alike), 1), generator=generator)
+        near = alike.topk(NEIGHBOURS).indices.gather(1, drawn)[:, 0]
+        imagined.append(mean + alike @ weights + unexpected[near])
+    return torch.cat(imagined)
 
 
-def with_new_subjects(unpaired: list[Example], familiar: frozenset[str]) -> dict[int, tuple]:
-    """Where most captions open with an unfamiliar name: its number, and those with it hidden."""
-    names, found = shipped_names().names, {}
-    numbers = {name.singular: i for i, name in enumerate(names) if name.singular not in familiar}
-    for row, example in enumerate(unpaired):
-        for word, count in word_counts(example).most_common():
-            is_new = count > 1 and word in numbers
-            if is_new and len(hidden := as_the_subject(names[numbers[word]], example.captions)) > 1:
-                found[row] = numbers[word], hidden
-                break
-    return found
+def with_a_new_subject(example: Example, new: dict[str, int]) -> tuple[Example, int] | None:
+    """If two of its captions open with one of the `new` names: those, with the name hidden, and
+    its number. A placeholder then meets things that are really unfamiliar."""
+    for word, count in word_counts(example).most_common():
+        if count > 1 and word in new:
+            hidden = as_the_subject(shipped_names().names[new[word]], example.captions)
+            if len(hidden) > 1:
+                return replace(example, id=example.id + ONE, captions=hidden), new[word]
+    return None
 
 
 @dataclass(frozen=True)
@@ -133,39 +127,31 @@ class Mixture(ExampleSplit):
 
 
 def with_unpaired(data: Prepared, recipe: Recipe, images: int, passes: int) -> Prepared:
-    """One epoch: `images` more images' captions once, and the real pairs `passes` times."""
+    """One epoch, of `images` more images' captions once and the real pairs `passes` times."""
     real = [example for example in data.train.examples if not example.id.endswith(ONE)]
-    load_real: Callable = data.train.features.load
-    paired = {example.id for example in real}
+    paired, load_real, names = {e.id for e in real}, data.train.features.load, shipped_names()
     unpaired = [example for example in train2014() if example.id not in paired][:images]
+    # An imagined picture has one region, the grid's mean: captions do not say where things are.
     means = np.stack([load_real([e])[0].astype(np.float32).mean(axis=0) for e in real])
-    neighbours, shifts = imagine(real, torch.from_numpy(means), unpaired, recipe.seed)
-    generator = np.random.default_rng([recipe.seed, recipe.train.objective == "scst"])
-    imagined = {e.id: (row, None) for row, e in enumerate(unpaired)}
-    extra = []
-    for row, (number, hidden) in with_new_subjects(unpaired, data.familiar).items():
-        extra.append(replace(unpaired[row], id=unpaired[row].id + ONE, captions=hidden))
-        imagined[extra[-1].id] = row, number
-    print(len(extra), "extra", [e.captions[0] for e in extra[:20]], flush=True)
+    rows = imagine(real, torch.from_numpy(means), unpaired, recipe.seed)[:, None].numpy()
+    imagined = dict(zip(unpaired, rows, strict=True))
+    new = {n.singular: i for i, n in enumerate(names.names) if n.singular not in data.familiar}
+    for example in unpaired:
+        if found := with_a_new_subject(example, new):
+            imagined[found[0]] = names.ask(imagined[example], found[1])
 
-    def load(example: Example) -> np.ndarray:
-        if example.id not in imagined:
-            return load_real([example])[0]
-        row, number = imagined[example.id]
-        base = means[neighbours[row]][None]
-        if REGIONS:
-            base = load_real([real[neighbours[row]]])[0][np.random.permutation(49)[:REGIONS]]
-        regions = base + shifts[row].numpy()
-        return regions if number is None else shipped_names().ask(regions, number)
+    def load(some: Sequence[Example]) -> list[np.ndarray]:
+        return [imagined[e] if e in imagined else load_real([e])[0] for e in some]
 
     def batches(examples: list[Example]) -> list[Sequence[Example]]:
         shuffled = [examples[i] for i in generator.permutation(len(examples))]
         size = recipe.train.batch_size
         return [batch for batch in chunks(shuffled, size) if len(batch) == size]
 
-    every = batches(unpaired + extra) + batches(data.train.examples * passes)
+    generator = np.random.default_rng([recipe.seed, recipe.train.objective == "scst"])
+    every = batches(list(imagined)) + batches(data.train.examples * passes)
     examples = [example for i in generator.permutation(len(every)) for example in every[i]]
-    features = replace(data.train.features, load=lambda some: [*map(load, some)])
+    features = replace(data.train.features, load=load)
     return replace(
         data,
         train=Mixture.of(examples, features, data.vocabulary, recipe.text.max_length),
@@ -177,11 +163,10 @@ def with_unpaired(data: Prepared, recipe: Recipe, images: int, passes: int) -> P
 def train_with_unpaired(
     recipe: Recipe, dataset: Dataset, out: Path, images: int, passes: int
 ) -> None:
-    run = RunFolder(out)
+    if (run := RunFolder(out)).state == "finished":
+        return
     recipe, start = resolve(recipe, run=run)
     runtime = run.runtime(recipe, None)
-    data = prepare(recipe, dataset, start, runtime, run)
-    if run.state != "finished":
-        data = with_unpaired(data, recipe, images, passes)
-        with run.locked(recipe, data.inputs, dataset, runtime):
-            fit(recipe, data, start, run, runtime)
+    data = with_unpaired(prepare(recipe, dataset, start, runtime, run), recipe, images, passes)
+    with run.locked(recipe, data.inputs, dataset, runtime):
+        fit(recipe, data, start, run, runtime)

@@ -58,7 +58,7 @@ def train(
     with reward_digest(reward) as digest:
         of_reward = {"reward": name_of(reward), "reward's code or values": digest} if reward else {}
         with run.locked(recipe, data.inputs | of_reward, dataset, runtime):
-            return fit(recipe, data, start, run, runtime, watch, model, reward)
+            return fit(recipe, data, start, run, runtime, watch, model, reward, reward is not None)
 
 
 def fit(
@@ -70,6 +70,7 @@ def fit(
     watch: Callable[[History], None] | None = None,
     model: ModelClass | None = None,
     reward: RewardFunction | None = None,
+    keeps_last: bool = False,
 ) -> History:
     """The part of `train` after the data is prepared and the folder is locked."""
     if run.state == "finished":
@@ -81,7 +82,7 @@ def fit(
     objective = _objective(recipe, data, reward, runtime)
     trainer = Trainer(online, objective, recipe.train, runtime, teacher)
     loop = Loop(trainer, data.train, recipe.seed)
-    loop.history.keeps_last = keeps_last = reward is not None
+    loop.history.keeps_last = keeps_last
     selection = Selection(trainer, saved, data.val, run.path, model, keeps_last)
     supervisor = Supervisor(loop, selection, recipe, run)
     if start and not selection.best:

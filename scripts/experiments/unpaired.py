@@ -169,4 +169,5 @@ def train_with_unpaired(
     runtime = run.runtime(recipe, None)
     data = with_unpaired(prepare(recipe, dataset, start, runtime, run), recipe, images, passes)
     with run.locked(recipe, data.inputs, dataset, runtime):
-        fit(recipe, data, start, run, runtime)
+        # Nothing is seen often enough to overfit, and 400 pictures' CIDEr would choose by luck.
+        fit(recipe, data, start, run, runtime, keeps_last=True)

@@ -106,21 +106,29 @@ def naming() -> str:
 
 
 def time_to_score() -> str:
-    """The recorded run up to its first score that high, and the benchmarks' extraction."""
-    record, target = load_record("camel-coco6k-xe"), 110
-    rows = record["curves"]["validation"]
-    reached = next(row for row in rows if row["target"] >= target)
-    training = record["wall_seconds"] * reached["step"] / rows[-1]["step"] / 60
-    images = record["training_images"] + SIZES["val2014"]["val"]
-    quick, slow = (
-        images / benchmark(name)["siglip_extraction"]["stored"] / 60
-        for name in ("benchmark-epyc", "benchmark")
-    )
+    found, target = benchmark("benchmark-one-command"), 110
+    seconds = next(second for second, score in found["validations"] if score >= target)
+    images = SIZES["train2014"]["train"] + SIZES["val2014"]["val"]
+    quicker = images / benchmark("benchmark-epyc")["siglip_extraction"]["stored"]
     return (
-        f"`capnb train camel-coco6k-xe --data coco6k --out run` first extracts {images:,} "
-        f"photographs' features: {quick:.0f} minutes on two cores with bfloat16, and {slow:.0f} on "
-        f"two without. It then reaches a validation CIDEr of {target} after {training:.0f} minutes "
-        f"on one core of an {record['hardware']['processor']}, in float32."
+        f"`{found['timed']}` goes from {images:,} photographs to a validation CIDEr of {target} in "
+        f"{seconds / 60:.0f} minutes, on {found['hardware']['cores']} cores of an "
+        f"{found['hardware']['processor']} without bfloat16. Extracting the features takes "
+        f"{found['training_began'] / 60:.0f} of them, and about {quicker / 60:.0f} on two cores "
+        "with bfloat16."
+    )
+
+
+def tricks() -> str:
+    names = {
+        "packing": "Packed captions, in a cross-entropy update",
+        "prefixes": "Shared prefixes, in an SCST update on beams",
+        "draw": "One random number for each sampled word, in an SCST update on samples",
+    }
+    return table(
+        {"Trick": names[name], "With (s)": f"{s['with']:.2f}", "Without (s)": f"{s['without']:.2f}"}
+        | {"Saves": f"{1 - s['with'] / s['without']:.0%}"}
+        for name, s in benchmark("benchmark-tricks")["seconds"].items()
     )
 
 
@@ -262,7 +270,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="change nothing; fail if any is stale")
     check = parser.parse_args().check
     makers = (scores, speedups, hardware, steps, components, scale, recipes, fields, commands)
-    makers += (captions, cards, published, time_to_score, naming)
+    makers += (captions, cards, published, time_to_score, tricks, naming)
     by_name = {maker.__name__: maker for maker in makers}
     for page in [ROOT / "README.md", *sorted((ROOT / "book" / "reference").glob("*.md"))]:
         before = page.read_text(encoding="utf-8")

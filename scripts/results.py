@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from experiments import agreement, audit, captioners, language_model, naming, rewards, smolvlm
+from experiments.one_command import from_photographs
 from experiments.plan import Job, experiments, runs_of
 from experiments.run import run_experiment
 
@@ -15,6 +16,7 @@ from capnb.progress import note
 
 # The records that are not of one run. They come last, since some read the others.
 MEASUREMENTS = {
+    "benchmark-one-command": from_photographs,
     "expert-agreement": agreement.of_words,
     "picture-agreement": agreement.of_pictures,
     "published": audit.against_published,

@@ -135,7 +135,8 @@ class Captioner:
         features, names = list(features), list[Name | None]([THING] * len(features))
         best, novelty = self.names.best_new(features, self.familiar)
         for i in np.flatnonzero(novelty > self.recipe.naming.confidence):
-            name, asking = self.names.names[best[i]], self.names.ask(features[i], best[i])
+            name = self.names.in_picture(features[i], best[i])
+            asking = self.names.ask(features[i], best[i])
             if name.kind == "role":
                 names[i] = name
             elif name.kind != "animal" or not self._loses_a_person(features[i], asking):

@@ -1,7 +1,6 @@
 """Write the files that caption in the book's pages: the model as ONNX, and a runtime for it."""
 
 import argparse
-import dataclasses
 import functools
 import gzip
 import hashlib
@@ -84,16 +83,23 @@ def runtime_file(name: str) -> bytes:
         return archive.extractfile(f"package/dist/{name}").read()
 
 
+def as_json(name: names.Name) -> dict[str, Any]:
+    """Less what belongs to one picture."""
+    return {key: value for key, value in vars(name).items() if key != "unseen"}
+
+
 def rules_of(captioner: Captioner) -> dict[str, Any]:
     """What turns the graphs' numbers into sentences."""
     listed = captioner.names.names if captioner.names else []
     return {
         "tokens": captioner.vocabulary.tokens,
-        "names": [dataclasses.asdict(name) for name in listed],
+        "names": [as_json(name) for name in listed],
         "placeholders": {names.ONE: "singular", names.MANY: "plural"},
-        "thing": dataclasses.asdict(names.THING),
+        "thing": as_json(names.THING),
         "person": sorted(names.PERSON),
         "people": sorted(names.PEOPLE),
+        "measures": sorted(names._MEASURES),
+        "links": sorted(names._LINKS),
         "not_adjectives": sorted(names._NOT_ADJECTIVES),
         "image_size": captioner.recipe.backbone.image_size,
         "steps": captioner.recipe.text.max_length + 1,  # the end token takes one

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from capnb import Captioner
-from capnb.features.names import SCALE
+from capnb.features.names import SCALE, SEEN
 from capnb.models import Regions, State
 
 BLOCK = 64  # how many 8-bit weights share a scale
@@ -42,7 +42,7 @@ class Backbone(Graph):
 
 
 class Namer(Graph):
-    outputs, bits = ("asking", "number", "is_new"), 8
+    outputs, bits = ("asking", "number", "is_new", "seen"), 8
 
     def __init__(self, captioner: Captioner, features: Tensor) -> None:
         super().__init__()
@@ -53,15 +53,15 @@ class Namer(Graph):
         self.new, self.scale = nn.Buffer(torch.tensor(new).float()), SCALE
         self.inputs = {"features": features}
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`Names.best_new` and `Names.ask`, which are NumPy's and so cannot be exported."""
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        """`Names.best_new`, `ask` and `in_picture`, which are NumPy's and cannot be exported."""
         width = self.embeddings.shape[1]
         cosines = F.linear(features[:1, -width:], self.embeddings)[0]  # (names,)
         chances = (self.scale * cosines + self.frequencies).softmax(dim=0)
         number = chances.argmax(dim=0, keepdim=True)
         is_new = self.new[number] * (chances * self.new).sum() > self.confidence
         request = F.pad(self.embeddings[number], (features.shape[1] - width, 0))
-        return features + request, number.int(), is_new
+        return features + request, number.int(), is_new, chances.topk(SEEN).indices.int()
 
 
 class Encoder(Graph):

@@ -28,10 +28,12 @@ def test_the_namer_graph_chooses_and_asks_as_the_package_does():
     for near in generator.choice(len(names.names), 60):
         features = generator.normal(0, 0.03, (4, 20 + names.embeddings.shape[1])).astype("f4")
         features[:, 20:] = generator.uniform(0.1, 1) * names.embeddings[near]
-        asking, number, is_new = namer(torch.from_numpy(features))
+        asking, number, is_new, seen = namer(torch.from_numpy(features))
         (best,), (novelty,) = names.best_new([features], familiar)
         assert (int(number), bool(is_new)) == (best, novelty > naming.confidence)
         np.testing.assert_allclose(asking, names.ask(features, int(number)), atol=1e-6)
+        chances = names.probabilities([features])[0]
+        assert chances[seen].min() == pytest.approx(np.sort(chances)[-100], rel=1e-2)
         answers.add(bool(is_new))
     assert answers == {True, False}
 

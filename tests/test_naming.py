@@ -1,5 +1,7 @@
 """Naming what the training captions never did."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -50,11 +52,32 @@ def picture_of(word):
         ("astronaut", "a woman next to a man", "an astronaut next to a man"),
         ("otter", "a woman next to a #name", "a woman next to an otter"),
         ("prawn", "a plate of #name", "a plate of prawns"),
+        ("espresso", "a cup of #name", "a cup of espresso"),
         ("sewing machine", "an old #name", "an old sewing machine"),
     ],
 )
 def test_a_name_is_filled_in_with_its_article_and_number(word, written, sentence):
     assert " ".join(filter(None, named(word).fill(written.split()))) == sentence
+
+
+@pytest.mark.parametrize(
+    ("written", "sentence"),
+    [
+        ("a #name in front of a giraffe in a field", "an otter in a field"),
+        ("a #name is sitting on top of a bed", "an otter"),
+        ("a #name next to a black and white giraffe", "an otter"),
+        ("a bed with a #name on a rock", "a bed with an otter on a rock"),
+        ("a giraffe on a bed", "a giraffe on a bed"),
+    ],
+)
+def test_a_phrase_after_the_name_goes_if_siglip_does_not_see_its_noun(written, sentence):
+    otter = replace(named("otter"), unseen=frozenset({"giraffe", "bed"}))
+    assert " ".join(filter(None, otter.fill(written.split()))) == sentence
+
+
+def test_siglip_sees_the_subject_and_not_what_the_model_would_guess(seen):
+    unseen = NAMES.in_picture(seen["astronaut"], NUMBER["astronaut"]).unseen
+    assert {"motorcycle", "motorcycles"} <= unseen and "astronaut" not in unseen
 
 
 def test_only_the_whole_noun_is_hidden():

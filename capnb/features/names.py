@@ -27,10 +27,16 @@ from capnb.settings import NamingSettings
 
 BACKBONE, PROMPT = "google/siglip-base-patch16-224", "a photo of a {}."
 SCALE = 117.3  # SigLIP's own, from a cosine to a logit
+SEEN = 100  # SigLIP is taken to see this many of the names in a picture, and no others
 ONE, MANY = PLACEHOLDERS = "#name", "#names"
 PERSON = set("person man woman boy girl child kid baby lady guy player".split())
 PEOPLE = PERSON | set("people men women boys girls children kids babies players".split())
 _NOT_ADJECTIVES = set("of in on at to with by and near from is".split())
+_MEASURES = set("cup glass bottle piece slice".split())  # "of" then takes the singular
+_LINKS = set(  # a phrase starts at the first of a run of these
+    "in on at to with by near from next under behind through is are that while sitting standing "
+    "laying holding eating riding wearing walking flying playing looking grazing parked".split()
+)
 _NO_NOUN = "|".join([r"\w+(ing|ed|s)", "next", "are", *_NOT_ADJECTIVES])
 _SUBJECT = re.compile(rf"(\S+ ){{,5}}{ONE}s?([.,]|\W*$| ({_NO_NOUN})\b)")  # in the first six words
 
@@ -42,6 +48,7 @@ class Name:
     article: str  # "a", "an", or none: for "lava" and "scissors"
     frequency: float = 4.0  # Zipf's scale, up to 4: a common word beats a rare one that also fits
     kind: str = ""  # "animal", or "role": the only names that may stand for a person
+    unseen: frozenset[str] = frozenset()  # in one picture: the nouns that SigLIP does not see there
 
     def fill(self, words: Sequence[str]) -> list[str]:
         """a · #name → an · otter. A word that goes becomes "", so the rest keep their places."""
@@ -50,13 +57,24 @@ class Name:
         if self.kind == "role":  # no placeholder: whatever fits "a man" fits "an astronaut"
             gaps += [i for i, word in enumerate(words) if word in PERSON][:1]
         for i in gaps:
-            many = words[i] == MANY or words[i - 1 : i] == ["of"]  # a plate of prawns
+            after_of = words[i - 1 : i] == ["of"]  # a plate of prawns, but a cup of espresso
+            many = words[i - 2] not in _MEASURES if after_of else words[i] == MANY
             words[i] = self.plural if many else self.singular
             for j in reversed(range(i)):  # back over any adjectives, to the article
                 if words[j] in ("a", "an") and (j == i - 1 or not self.article):
                     words[j] = self.article
                 if words[j] in ("a", "an", "", *_NOT_ADJECTIVES):
                     break
+        return self._without_guesses(words, max(gaps)) if gaps else words
+
+    def _without_guesses(self, words: list[str], subject: int) -> list[str]:
+        """Around an unfamiliar subject the model guesses, so a later phrase goes if it has a noun
+        that SigLIP does not see: a puma · in front of a giraffe · in a field → a puma in a field"""
+        later = range(subject + 1, len(words))
+        starts = [i for i in later if words[i] in _LINKS and words[i - 1] not in _LINKS]
+        for start, end in itertools.pairwise([*starts, len(words)]):
+            if self.unseen.intersection(words[start:end]):
+                words[start:end] = [""] * (end - start)
         return words
 
     def hide(self, caption: str) -> str:
@@ -99,6 +117,15 @@ class Names:
         new = np.array([name.singular not in familiar for name in self.names])
         best = chances.argmax(axis=1)
         return best, new[best] * chances.sum(axis=1, where=new)
+
+    def in_picture(self, regions: np.ndarray, number: int) -> Name:
+        """The name of that number, and the nouns that this picture's caption should do without."""
+        order = np.argsort(-self.probabilities([regions])[0])
+        seen, unseen = (
+            {form for i in some for form in (self.names[i].singular, self.names[i].plural)}
+            for some in np.split(order, [SEEN])
+        )
+        return replace(self.names[number], unseen=frozenset(unseen - seen))
 
     def including(self, words: Sequence[str], device: torch.device) -> "Names":
         """These names, and a reader's own, which SigLIP's text tower embeds now."""

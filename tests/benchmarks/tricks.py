@@ -26,9 +26,8 @@ IMAGES, MAX_LENGTH = 15, 20
 
 def padded_logits(model, state, captions):
     positions = torch.arange(captions.inputs.shape[-1], device=state.device)
-    y = model.decode(
-        state, model.embed(captions.inputs, positions), positions[:, None] >= positions
-    )
+    causal = positions[:, None] >= positions
+    y = model.decode(state, model.embed(captions.inputs, positions), causal)
     return model.lm_head(y.flatten(0, 2).index_select(0, captions.places))
 
 

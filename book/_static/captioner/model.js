@@ -34,9 +34,12 @@ class Model {
     if (!this.graphs.namer) return plain;
 
     // Ask for a name that the captions never taught. An animal's must not take a person's place.
-    const { asking, number, is_new } = await this.graphs.namer.run({ features });
-    const name = this.rules.names[number.data[0]];
+    const { asking, number, is_new, seen } = await this.graphs.namer.run({ features });
     if (!is_new.data[0]) return plain;
+    const forms = (names) => names.flatMap(({ singular, plural }) => [singular, plural]);
+    const there = forms(Array.from(seen.data, (i) => this.rules.names[i]));
+    const unseen = forms(this.rules.names).filter((form) => !there.includes(form));
+    const name = { ...this.rules.names[number.data[0]], unseen };
     if (name.kind === "role") return { ...plain, name }; // whatever fits "a man" fits "an astronaut"
     const named = { ...(await this.graphs.encoder.run({ features: asking })), name };
     if (name.kind !== "animal") return named;

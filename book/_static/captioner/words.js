@@ -10,7 +10,8 @@ export function wordsOf(tokens, name, rules) {
   const person = words.findIndex((word) => rules.person.includes(word));
   if (name.kind === "role" && person >= 0) gaps.push(person); // a role needs no placeholder
   for (const i of gaps) {
-    const form = words[i - 1] === "of" ? "plural" : rules.placeholders[words[i]]; // a plate of prawns
+    const afterOf = rules.measures.includes(words[i - 2]) ? "singular" : "plural"; // a plate of prawns
+    const form = words[i - 1] === "of" ? afterOf : rules.placeholders[words[i]];
     words[i] = name[form ?? "singular"];
     for (let j = i - 1; j >= 0; j--) { // back over any adjectives, to the article
       const isArticle = words[j] === "a" || words[j] === "an";
@@ -18,6 +19,15 @@ export function wordsOf(tokens, name, rules) {
       if (isArticle || !words[j] || rules.not_adjectives.includes(words[j])) break;
     }
   }
+  return gaps.length && name.unseen ? withoutGuesses(words, Math.max(...gaps), name.unseen, rules.links) : words;
+}
+
+// A phrase after the subject goes if it has a noun that SigLIP does not see.
+function withoutGuesses(words, subject, unseen, links) {
+  const starts = [...words.keys()].filter((i) => i > subject && links.includes(words[i]) && !links.includes(words[i - 1]));
+  starts.forEach((start, k) => {
+    if (words.slice(start, starts[k + 1]).some((word) => unseen.includes(word))) words.fill("", start, starts[k + 1]);
+  });
   return words;
 }
 

@@ -1,7 +1,6 @@
 """The captioner in the built book's pages, against the package, in a real browser."""
 
 import base64
-import dataclasses
 import io
 import json
 import math
@@ -355,14 +354,22 @@ def test_samples_follow_the_tempered_distribution(call, temperature):
 def test_names_are_filled_in_as_the_package_fills_them(call, captioner):
     from export_browser import rules_of
 
-    tokens = ["", "", "", "", *"a an a an the of red man 's #name #name #names".split()]
+    tokens = [
+        "",
+        "",
+        "",
+        "",
+        *"a an a an the of red cup in on bed man 's #name #name #names".split(),
+    ]
     names = [Name("otter", "otters", "an"), Name("yak", "yaks", "a"), Name("lava", "lava", "")]
     names.append(Name("astronaut", "astronauts", "an", kind="role"))
-    captions = np.random.default_rng(0).integers(4, len(tokens), (200, 7)).tolist()
+    names.append(Name("puma", "pumas", "a", unseen=frozenset({"bed"})))
+    captions = np.random.default_rng(0).integers(4, len(tokens), (400, 9)).tolist()
     fill = """({ sentence, wordsOf }, [captions, name, rules]) =>
         captions.map((ids) => sentence(wordsOf(ids, name, rules)))"""
     rules = rules_of(captioner) | {"tokens": tokens, "names": []}
     for name in names:
         filled = [name.fill([tokens[i] for i in ids]) for ids in captions]
         expected = [join_words([word for word in words if word]) for words in filled]
-        assert call("words", fill, [captions, dataclasses.asdict(name), rules]) == expected
+        as_json = vars(name) | {"unseen": sorted(name.unseen)}
+        assert call("words", fill, [captions, as_json, rules]) == expected

@@ -17,7 +17,7 @@ from capnb.metrics.scores import cider_each
 from capnb.runtime import Runtime
 from experiments.plan import Job, Row
 
-OURS = ("camel-coco6k-xe", "camel-coco6k")
+OURS = ("camel-coco6k-xe", "camel-coco6k-text", "camel-coco6k")
 GENDER_WORDS = {
     "male": set("man men boy boys guy guys male males gentleman gentlemen".split()),
     "female": set("woman women girl girls lady ladies female females".split()),
@@ -47,6 +47,7 @@ def measure(captions: Mapping[str, str], references: Mapping[str, Sequence[str]]
         "repeating": sum(len(set(some)) < len(some) for some in pairs),  # a pair of words, twice
         "broken_endings": round(broken_ending_rate(texts), 2),
         "inventing": sum(map(bool, objects.invented.values())),
+        "inventing_a_person": objects.count("person")[0],
         "mentions": sum(map(len, objects.named.values())),
         "invented_mentions": sum(map(len, objects.invented.values())),
         "gender": gender,

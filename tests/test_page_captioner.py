@@ -354,13 +354,7 @@ def test_samples_follow_the_tempered_distribution(call, temperature):
 def test_names_are_filled_in_as_the_package_fills_them(call, captioner):
     from export_browser import rules_of
 
-    tokens = [
-        "",
-        "",
-        "",
-        "",
-        *"a an a an the of red cup in on bed man 's #name #name #names".split(),
-    ]
+    tokens = [""] * 4 + "a an a an the of red cup in on bed man 's #name #name #names".split()
     names = [Name("otter", "otters", "an"), Name("yak", "yaks", "a"), Name("lava", "lava", "")]
     names.append(Name("astronaut", "astronauts", "an", kind="role"))
     names.append(Name("puma", "pumas", "a", unseen=frozenset({"bed"})))

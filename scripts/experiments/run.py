@@ -67,7 +67,8 @@ def pack(folder: Path) -> None:
     Captions that are seldom read take a sixth of the room with gzip.
     """
     one_of_many = re.search(r"-(seed)?\d+$", folder.name)
-    for plain in folder.glob("predictions*.json" if one_of_many else "predictions-online.json"):
+    headline = re.fullmatch(r"(camel|autocaption|ensemble)-\w+(-xe)?", folder.name)
+    for plain in folder.glob("predictions-online.json" if headline else "predictions*.json"):
         write_bytes(plain.with_suffix(".json.gz"), gzip.compress(plain.read_bytes(), mtime=0))
         plain.unlink()
     if one_of_many or folder.name == "search-coco6k":  # no page draws that search's trace

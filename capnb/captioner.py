@@ -165,8 +165,11 @@ class Captioner:
         for beams, log_probs, name in images:
             distinct: dict[str, float] = {}  # byte pairs can spell one text in two ways
             for ids, log_prob in zip(beams, log_probs, strict=True):
+                text = self.text(ids, name)
+                if name and text in distinct:  # they differ only in their guesses, so show those
+                    text = self.text(ids, replace(name, unseen=frozenset()))
                 if log_prob > -torch.inf:
-                    distinct.setdefault(self.text(ids, name), log_prob)
+                    distinct.setdefault(text, log_prob)
             candidates.append([Candidate(*pair) for pair in distinct.items()][:n])
         return candidates
 

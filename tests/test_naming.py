@@ -131,6 +131,7 @@ def test_the_default_model_names_a_rocket_by_every_method(captioner, seen):
         *(found.text for found in captioner.candidates(rocket, 3)[0]),
         *captioner.sample(rocket, 3, temperature=0.3, seed=0)[0],
     ]
+    assert len(set(texts[1:4])) == 3, "the candidates stay apart"
     assert all("rocket" in text and "#" not in text for text in texts)
     figure = captioner.explain(np.zeros((8, 8, 3), np.uint8), seen["rocket"])
     assert "rocket" in [axes.get_title() for axes in figure.axes]

@@ -39,7 +39,8 @@ def test_the_default_model_knows_whose_captions_it_read_and_none_is_held_out(rea
     (saved,) = capnb.load_captioner().members
     read = unpaired.train2014()[5000:45000]
     assert marks_of(read[::500]) <= saved.trained_on
-    held_out = [e for e in capnb.load_dataset(real_data / "coco-6k").examples if e.split != "train"]
+    coco6k = capnb.load_dataset(real_data / "coco-6k", warn=False)
+    held_out = [e for e in coco6k.examples if e.split != "train"]
     assert len(held_out) == 1228 and saved.trained_on.isdisjoint(marks_of(held_out))
     assert not np.isin([e.id for e in held_out], [e.id for e in read]).any()
 

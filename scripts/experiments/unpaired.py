@@ -59,7 +59,7 @@ class Likeness:
     def __init__(self, real: Sequence[Example]) -> None:
         pictures = Counter(word for example in real for word in word_counts(example))
         self.words = {word: i for i, word in enumerate(w for w, n in pictures.items() if n > 2)}
-        self.rarity = lambda word: np.log(len(real) / (1 + pictures[word])) ** 0.5
+        self.rarity = lambda word: np.log((1 + len(real)) / (1 + pictures[word])) ** 0.5
         names = shipped_names()
         self.looks = torch.from_numpy(names.embeddings - names.embeddings.mean(axis=0))
         self.nouns = {

@@ -59,7 +59,12 @@ class Model {
   }
 
   async captions(seen, beamSize) {
-    return (await this.search(seen, beamSize)).map((beam) => this.spelled(beam, seen));
+    const found = [];
+    for (const beam of await this.search(seen, beamSize)) {
+      const caption = this.spelled(beam, seen); // if it differs only in its guesses, show those
+      found.push(found.some(({ text }) => text === caption.text) ? this.whole(beam, seen) : caption);
+    }
+    return found;
   }
 
   async samples(seen, count, temperature) {
@@ -71,7 +76,7 @@ class Model {
   async tree(seen, beamSize) {
     const history = await beamSearch(this.stepper(seen), beamSize, this.rules.steps);
     return history.map((beams, t) => beams.map((beam) => {
-      const word = this.spelled(beam, seen).words[t];
+      const word = this.whole(beam, seen).words[t];
       const end = beam.maps.length > t ? "<end>" : ""; // or it ended at an earlier step
       return { score: beam.score, parent: beam.parent, word: word ?? end, ended: word === undefined };
     }));
@@ -80,6 +85,10 @@ class Model {
   spelled({ tokens, score, maps }, { name }) {
     const words = wordsOf(tokens, name, this.rules);
     return { text: sentence(words), words, maps, probability: Math.exp(score) };
+  }
+
+  whole(beam, { name }) {
+    return this.spelled(beam, { name: { ...name, unseen: [] } });
   }
 
   // The `step` that decoding.js asks for. A graph keeps nothing, so each caption carries its cache.

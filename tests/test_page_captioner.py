@@ -119,7 +119,8 @@ def test_the_page_gives_the_packages_caption_probability_and_attention(loaded, c
     assert math.log(shown) == pytest.approx(float(found.log_probs[0, k]), abs=0.3)
 
     maps = attention_maps(captioner.model, captioner.encode(features), found.tokens[:, k : k + 1])
-    last = maps["attention"][0, 0, (found.tokens[0, k] > 3).sum() - 1].mean(dim=(0, 1))
+    words = filler.fill([captioner.vocabulary.tokens[i] for i in found.tokens[0, k] if i > 3])
+    last = maps["attention"][0, 0, np.flatnonzero(words)[-1]].mean(dim=(0, 1))
     loaded.locator(".cc-tile").last.focus()
     shade = loaded.locator(".cc-stage canvas").evaluate(
         "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"

@@ -99,8 +99,8 @@ def naming() -> str:
     )
     return (
         f"The default model names the subject in {unfamiliar['named']} of "
-        f"{record['unfamiliar']['photographs']} photographs of things that its training captions "
-        "hardly mention; its naming was tuned on those. It adds a name that no reference has to "
+        f"{record['unfamiliar']['photographs']} photographs of things that it has no word of its "
+        "own for; its naming was tuned on those. It adds a name that no reference has to "
         f"{test['in_no_reference']} of the {record['test']['photographs']} test captions."
     )
 

@@ -6,14 +6,13 @@ import hashlib
 import json
 import os
 import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
 
-from capnb.errors import CapnbError, printable
+from capnb.errors import CapnbError
 
 PathLike = str | os.PathLike[str]
 
@@ -150,17 +149,22 @@ def json_digest(content: Any) -> str:
 
 
 @contextlib.contextmanager
-def exclusive(folder: Path, name: str = ".capnb.lock", wait: bool = False) -> Iterator[None]:
-    """Hold a folder against other processes. The system frees the lock if this one is killed."""
+def exclusive(
+    folder: Path, name: str = ".capnb.lock", on_wait: Callable[[str], None] | None = None
+) -> Iterator[None]:
+    """Hold a folder against other processes. The system frees the lock if this one is killed.
+
+    A folder that is held already is refused, or else waited for after telling `on_wait`.
+    """
     lock = filelock.FileLock(folder / name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except filelock.Timeout:
         busy = f"Another process is writing to {folder}."
-        if not wait:
+        if not on_wait:
             raise CapnbError(f"{busy} Wait for it, or choose another folder.") from None
-        print(printable(f"{busy} Waiting for it."), file=sys.stderr)
+        on_wait(f"{busy} Waiting for it.")
         lock.acquire()
     except OSError as error:
         raise write_failure(folder, error) from error

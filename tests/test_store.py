@@ -94,7 +94,7 @@ def test_a_second_job_waits_for_the_first_and_reuses_its_features(
 ):
     keys = extract_features(examples, tiny_dinov2, on_the_fly=True).keys
     waiting, found = threading.Event(), []
-    monkeypatch.setattr("capnb.files.printable", lambda _: waiting.set())
+    monkeypatch.setattr("capnb.features.store.note", lambda _: waiting.set())
     second = threading.Thread(
         target=lambda: found.extend(
             extract_features(examples, tiny_dinov2, tmp_path).load(examples)

@@ -37,7 +37,7 @@ def unpacked(archive: Path) -> Path:
     facts = archive.stat()
     key = json_digest([os.path.realpath(archive), facts.st_size, facts.st_mtime_ns, "checked"])
     folder = unpacked_root() / f"{archive.name[:50]}-{key}"
-    with exclusive(folder.parent, f".{key}.lock", wait=True):
+    with exclusive(folder.parent, f".{key}.lock", on_wait=note):
         if not folder.is_dir():
             note(f"Unpacking {archive} into {folder}.")
             unpack(archive, folder)

@@ -183,7 +183,7 @@ def _download(
 @contextlib.contextmanager
 def _downloading(folder: Path) -> Iterator[None]:
     """Wait for any other process that is filling `folder`, and clear what a killed one left."""
-    with exclusive(folder, wait=True):
+    with exclusive(folder, on_wait=note):
         for partial in [*folder.glob("tmp*"), *folder.glob("*/tmp*")]:  # as pooch names them
             partial.unlink()
         yield

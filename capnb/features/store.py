@@ -20,6 +20,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from capnb import files
 from capnb.errors import CapnbError
+from capnb.progress import note
 
 VERSION = 1
 Append = Callable[[Sequence[str], Sequence[np.ndarray]], None]
@@ -110,7 +111,7 @@ class FeatureStore:
         index = self.folder / f"shard-{shard}.jsonl"
         values = index.with_suffix(".f16")
         try:
-            with files.exclusive(self.folder, f".lock-{shard}", wait=True):
+            with files.exclusive(self.folder, f".lock-{shard}", on_wait=note):
                 self.refresh()
                 entries, index_bytes = _whole_entries(index)
                 values.touch()

@@ -57,8 +57,8 @@ class Name:
         if self.kind == "role":  # no placeholder: whatever fits "a man" fits "an astronaut"
             gaps += [i for i, word in enumerate(words) if word in PERSON][:1]
         for i in gaps:
-            after_of = words[i - 1 : i] == ["of"]  # a plate of prawns, but a cup of espresso
-            many = words[i - 2] not in _MEASURES if after_of else words[i] == MANY
+            before, last = ["", "", *words[:i]][-2:]  # a plate of prawns, but a cup of espresso
+            many = before not in _MEASURES if last == "of" else words[i] == MANY
             words[i] = self.plural if many else self.singular
             for j in reversed(range(i)):  # back over any adjectives, to the article
                 if words[j] in ("a", "an") and (j == i - 1 or not self.article):

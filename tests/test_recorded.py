@@ -72,3 +72,9 @@ def test_a_studys_packed_captions_are_compared_by_name():
     references = {id: [text] for id, text in recorded.load_predictions("teacher-0-seed0").items()}
     found = capnb.compare("teacher-0-seed0", "teacher-0-seed1", references, java=False, draws=1)
     assert found["BLEU-1"]["a"] == pytest.approx(100) and found["BLEU-1"]["b"] < 99
+
+
+def test_a_studys_name_is_not_taken_for_one_of_its_runs():
+    for load in (recorded.load_record, recorded.load_predictions):
+        with pytest.raises(capnb.CapnbError, match="teacher-0"):
+            load("teacher-0")

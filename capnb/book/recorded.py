@@ -34,12 +34,15 @@ def record_names() -> list[str]:
 
 
 def load_record(name: str) -> Row:
-    return read_stamped(results_folder() / runs_of(name)[0] / "run.json", "record", RECORD_VERSION)
+    if name not in record_names():
+        raise CapnbError(f"There is no record {name!r}. `make results` runs the missing ones.")
+    return read_stamped(results_folder() / name / "run.json", "record", RECORD_VERSION)
 
 
 def load_predictions(name: str, online: bool = False) -> dict[str, str]:
-    (file,) = (results_folder() / name).glob(f"predictions{'-online' * online}.json*")
-    return read_results(file)
+    file = results_folder() / name / ("predictions-online.json" if online else "predictions.json")
+    packed = file.with_suffix(".json.gz")
+    return read_results(packed if packed.exists() else file)
 
 
 def load_measurement(name: str) -> Row:
@@ -73,7 +76,7 @@ def mean_cider(name: str) -> str:
 
 
 def data_of(name: str) -> str:
-    return load_record(name)["data"]["name"]
+    return load_record(runs_of(name)[0])["data"]["name"]
 
 
 def _tested_on(names: Iterable[str]) -> str:

@@ -47,7 +47,8 @@ def train2014() -> list[Example]:
 
 
 def word_counts(example: Example) -> Counter[str]:
-    return Counter(word for caption in example.captions for word in {*split_words(caption)})
+    """How many captions use each word. A set's order would differ when a run is resumed."""
+    return Counter(w for caption in example.captions for w in dict.fromkeys(split_words(caption)))
 
 
 class Likeness:

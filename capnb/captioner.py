@@ -12,14 +12,13 @@ import numpy as np
 import torch
 
 from capnb.data.images import ImageLike, load_image
-from capnb.data.words import join_words
 from capnb.decoding import Captions, attention_maps, beam_search, sample
-from capnb.errors import CapnbError
+from capnb.errors import CapnbError, warn
 from capnb.features import Backbone, check_weights, chunks
 from capnb.features.hub import WeightsUnavailable
-from capnb.features.names import PEOPLE, THING, Name, shipped_names
+from capnb.features.names import NO_SCENE, name_table, names_from
 from capnb.files import PathLike, shipped_folder
-from capnb.models import Ensemble, ModelClass, Regions, State
+from capnb.models import Ensemble, ModelClass, OpenVocabulary, Regions, State
 from capnb.runs.model_files import SavedModel, fetched, load_model, shipped_models
 from capnb.runtime import autocast, captioning_precision, choose_device
 from capnb.settings import END, MAX_BEAM_SIZE
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "camel-coco6k"
 MAX_SAMPLES = 1000
+CAUTION = "This model is small, and its captions can be wrong."
 ImageFeatures = Sequence[np.ndarray]  # a (regions, width) array for each image
 
 
@@ -52,7 +52,10 @@ class Captioner:
         self.recipe, self.vocabulary = saved.recipe, saved.vocabulary
         self.members = [saved]  # an ensemble has several
         self._steps = self.recipe.text.max_length + 1  # the end token takes one
-        self.names, self.familiar = shipped_names() if self.recipe.naming else None, saved.familiar
+        self._namers = [m for m in self.model.modules() if isinstance(m, OpenVocabulary)]
+        for namer in self._namers:
+            assert self.recipe.naming
+            namer.guidance = self.recipe.naming.guidance
 
     @functools.cached_property
     def backbone(self) -> Backbone:
@@ -66,10 +69,11 @@ class Captioner:
 
     def add_names(self, names: Sequence[str]) -> None:
         """Let the model use these nouns too, wherever one fits a picture best."""
-        if self.names is None:
+        if not self._namers:
             raise CapnbError(f"This model was not trained to take new names. {DEFAULT_MODEL} was.")
-        self.names = self.names.including(names, self.device)
-        self.familiar -= {" ".join(name.split()) for name in names}
+        self.vocabulary = self.vocabulary.with_names(names_from(names))
+        for namer in self._namers:
+            namer.set_names(name_table(self.vocabulary))
 
     def caption(self, images: Sequence[ImageLike], beam_size: int | None = None) -> list[str]:
         """One caption for each path, PIL image or uint8 array."""
@@ -99,7 +103,6 @@ class Captioner:
 
         picture = load_image(image)
         features = self.backbone([picture])[0] if features is None else features
-        (features,), (name,) = self.with_names([features])
         tokens = self.beams([features], self.recipe.decode.beam_size).tokens[:, :1]
         with self._autocast():
             maps = attention_maps(self.model, self.encode([features]), tokens)
@@ -109,9 +112,11 @@ class Captioner:
             raise CapnbError("This model reads detected regions, so its attention has no grid.")
         ids = [token for token in tokens[0, 0].tolist() if token > END]
         words = [self.vocabulary.decode([token]) for token in ids]
-        shown = {i: word for i, word in enumerate(name.fill(words) if name else words) if word}
+        if not self.vocabulary.is_bpe:
+            words = self.vocabulary.words(ids)
+        shown = {i: word for i, word in enumerate(words) if word}
         weights = maps["attention"][0, 0, [*shown]].float().mean(dim=(1, 2))  # (words, N)
-        caption, cropped = self.text(ids, name), self.recipe.backbone.resize == "crop"
+        caption, cropped = self.vocabulary.decode(ids), self.recipe.backbone.resize == "crop"
         return attention_figure(picture, caption, [*shown.values()], weights.cpu().numpy(), cropped)
 
     # The same from features, for callers that have stored them.
@@ -128,48 +133,30 @@ class Captioner:
             state = self.encode(features)
             return self._checked(beam_search(self.model, state, beam_size, self._steps, **rules))
 
-    def with_names(self, features: ImageFeatures) -> tuple[ImageFeatures, list[Name | None]]:
-        """The features, some now asking for a new name, and what fills each one's placeholder."""
-        if self.names is None or self.recipe.naming is None or not features:
-            return features, [None] * len(features)
-        features, names = list(features), list[Name | None]([THING] * len(features))
-        best, novelty = self.names.best_new(features, self.familiar)
-        for i in np.flatnonzero(novelty > self.recipe.naming.confidence):
-            name = self.names.in_picture(features[i], best[i])
-            asking = self.names.ask(features[i], best[i])
-            if name.kind == "role":
-                names[i] = name
-            elif name.kind != "animal" or not self._loses_a_person(features[i], asking):
-                features[i], names[i] = asking, name
-        return features, names
-
-    def text(self, ids: Sequence[int], name: Name | None = None) -> str:
-        """Token ids as a sentence, with `name` in the place of any placeholder."""
-        if name is None:
-            return self.vocabulary.decode(ids)
-        words = name.fill([self.vocabulary.tokens[token] for token in ids if token > END])
-        return join_words([word for word in words if word])
+    def no_scene(self, features: np.ndarray) -> str | None:
+        """What a picture is, such as "page of text", if SigLIP sees no scene in it to describe."""
+        if not self._namers:
+            return None
+        namer, picture = self._namers[0], torch.tensor(features[None], device=self.device)
+        best = self.vocabulary.tokens[int(namer.evidence(namer.summaries(picture)).argmax())]
+        kinds = (name for name in self.vocabulary.names if name.kind == NO_SCENE)
+        return next((name.text for name in kinds if best in (name.text, name.plural)), None)
 
     def caption_features(self, features: ImageFeatures, beam_size: int | None = None) -> list[str]:
         beam_size = self.recipe.decode.beam_size if beam_size is None else beam_size
         _check_count("The beam size", beam_size, MAX_BEAM_SIZE)
         if not features:
             return []
-        features, names = self.with_names(features)
-        return list(map(self.text, self.beams(features, beam_size).tokens[:, 0].tolist(), names))
+        best = self.beams(features, beam_size).tokens[:, 0]
+        return [self.vocabulary.decode(ids) for ids in best.tolist()]
 
     def _candidates(self, features: ImageFeatures, n: int) -> list[list[Candidate]]:
-        features, names = self.with_names(features)
         found, candidates = self.beams(features, max(n, self.recipe.decode.beam_size)), []
-        images = zip(found.tokens.tolist(), found.log_probs.tolist(), names, strict=True)
-        for beams, log_probs, name in images:
-            distinct: dict[str, float] = {}  # byte pairs can spell one text in two ways
+        for beams, log_probs in zip(found.tokens.tolist(), found.log_probs.tolist(), strict=True):
+            distinct: dict[str, float] = {}  # two rows of tokens can spell one text
             for ids, log_prob in zip(beams, log_probs, strict=True):
-                text = self.text(ids, name)
-                if name and text in distinct:  # they differ only in their guesses, so show those
-                    text = self.text(ids, replace(name, unseen=frozenset()))
                 if log_prob > -torch.inf:
-                    distinct.setdefault(text, log_prob)
+                    distinct.setdefault(self.vocabulary.decode(ids), log_prob)
             candidates.append([Candidate(*pair) for pair in distinct.items()][:n])
         return candidates
 
@@ -185,25 +172,24 @@ class Captioner:
         if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**64):
             raise CapnbError(f"The seed must be a whole number from 0 to 2⁶⁴ − 1, not {seed!r}.")
         generator = None if seed is None else torch.Generator(self.device).manual_seed(int(seed))
-        features, names = self.with_names(features)
         samples = []
         for batch in chunks(features, 8):
             with self._autocast():
                 state = self.encode(batch)
                 found = sample(self.model, state, n, self._steps, temperature, top_p, generator)
             samples += self._checked(found).tokens.tolist()
-        return [[self.text(ids, names[i]) for ids in image] for i, image in enumerate(samples)]
-
-    def _loses_a_person(self, plain: np.ndarray, asking: np.ndarray) -> bool:
-        """An animal's name must never take a person's place in a caption."""
-        best = self.beams([plain, asking], self.recipe.decode.beam_size).tokens[:, 0].tolist()
-        before, after = (PEOPLE & {self.vocabulary.tokens[i] for i in ids} for ids in best)
-        return bool(before) and not after
+        return [[self.vocabulary.decode(ids) for ids in image] for image in samples]
 
     def _features(self, images: Sequence[ImageLike]) -> Iterator[ImageFeatures]:
         if isinstance(images, str | bytes) or not isinstance(images, Sequence):
             raise CapnbError("This takes a list of images, as in caption([image]).")
-        return (self.backbone(batch) for batch in chunks(images, 8))
+        for batch in chunks(images, 8):
+            features = self.backbone(batch)
+            for image, what in zip(batch, map(self.no_scene, features), strict=True):
+                if what:
+                    which = image if isinstance(image, str | os.PathLike) else "A picture"
+                    warn(f"{which} looks like a {what}, so it has no scene to caption.")
+            yield features
 
     def _checked(self, found: Captions) -> Captions:
         if found.log_probs.isnan().any():

@@ -21,7 +21,8 @@ class Recipe(s.Settings):
     seed: s.Seed = 0
     """Decides the first weights, the order of the data and every dropout mask."""
     start_from: str | None = None
-    """A saved model to go on from. It brings its `backbone`, `text`, `model` and `decode`."""
+    """A saved model to go on from. It brings its `backbone`, `text`, `model`, `naming` and
+    `decode`. If it is missing, and is called after a recipe, that recipe is trained first."""
     backbone: s.BackboneSettings = s.BackboneSettings()
     text: s.TextSettings = s.TextSettings()
     data: s.DataSettings = s.DataSettings()
@@ -41,9 +42,13 @@ class Recipe(s.Settings):
             raise ValueError("a search takes neither a teacher nor start_from")
         if self.train.objective == "scst" and not self.start_from:
             raise ValueError("self-critical training needs a trained model: set start_from")
-        can_name = self.backbone.summary and self.text.tokens == "words"
-        if self.naming and not (can_name or self.start_from):
-            raise ValueError("naming needs backbone.summary=true and text.tokens=words")
+        is_tied = getattr(self.model, "tie_embeddings", False)
+        can_name = self.backbone.summary and self.text.tokens == "words" and is_tied
+        if self.naming and (self.search or not (can_name or self.start_from)):
+            raise ValueError(
+                "naming needs backbone.summary=true, text.tokens=words and "
+                "model.tie_embeddings=true, and no search. To do without it, set naming=none"
+            )
         return self
 
 
@@ -73,7 +78,14 @@ def load_recipe(source: PathLike | Recipe, changes: Mapping[str, Any] | None = N
 
 def stored_recipe(content: dict[str, Any], path: Path) -> Recipe:
     """The recipe inside a model's or a run's file."""
-    return _validated(content.get("recipe"), f"The recipe in {path} is damaged.")
+    return _validated(_upgraded(content.get("recipe")), f"The recipe in {path} is damaged.")
+
+
+def _upgraded(fields: Any) -> Any:
+    """capnb 0.3.0 stored a `naming` section of another kind. Its models now add no names."""
+    naming = fields.get("naming") if isinstance(fields, dict) else None
+    is_old = isinstance(naming, dict) and "confidence" in naming
+    return fields | {"naming": None} if is_old else fields
 
 
 def _validated(fields: Any, complaint: str) -> Recipe:
@@ -129,7 +141,7 @@ def _fields_of(source: PathLike | Recipe, trail: tuple[Path, ...] = ()) -> dict[
     if path.suffix == ".json":
         fields = read_json(path)
         if isinstance(fields, dict):  # a run's or a model's own file serves as well
-            fields = fields.get("recipe", fields)
+            fields = _upgraded(fields.get("recipe", fields))
         if not isinstance(fields, dict):
             raise CapnbError(f"{path} must hold a JSON object of settings.")
         return fields

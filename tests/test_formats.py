@@ -1,4 +1,4 @@
-"""Files written by each release: v1 and v2, after the model format's version. They
+"""Files written by each release: v1, v2 and v3, after the model format's version. They
 must open in every later release.
 
 Never regenerate a fixture. When a format changes, add a folder for the new version beside it.
@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import capnb
-from capnb.features import FeatureStore
+from capnb.features import FeatureStore, extract_features
 from capnb.files import read_stamped
 from capnb.runs.evaluation import RECORD_VERSION
 from capnb.runs.folder import RunFolder
@@ -144,3 +144,41 @@ def test_a_released_run_resumes_after_its_shipped_starting_model_was_retrained(c
     path.write_text(json.dumps(start))
     history = capnb.train(path, capnb.load_dataset("unsplit.csv", warn=False), path.parent)
     assert goes_on_as_it_would_have(history, "interrupted-unsplit")
+
+
+@pytest.fixture
+def copy_v3(tmp_path, monkeypatch):
+    """Its runs had `naming`, which then meant two placeholder tokens and extra examples."""
+    shutil.copytree(FIXTURES.with_name("v3"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return capnb.load_dataset("captions.csv", warn=False)
+
+
+def test_a_version_3_model_writes_the_tokens_it_wrote_and_never_prints_a_placeholder(copy_v3):
+    captioner, examples = capnb.load_captioner("camel"), list(copy_v3.examples)
+    features = extract_features(examples, captioner.recipe.backbone).load(examples)
+    expected = json.loads(Path("expected.json").read_text())["tokens"]
+    assert captioner.beams(features, 2).tokens[:, 0].tolist() == expected
+    assert captioner.vocabulary.tokens[-2:] == ["thing", "things"]
+    assert capnb.load_recipe("camel/model.json").naming is None
+
+
+@pytest.mark.parametrize(
+    ("run", "stopped_at", "ends_at"),
+    [("interrupted", 2, 40), ("interrupted-late", 70, 71), ("interrupted-fine-tune", 5, 6)],
+)
+def test_a_version_3_run_with_naming_resumes(copy_v3, run, stopped_at, ends_at):
+    before = RunFolder(run).load_checkpoint()
+    assert before["trainer"]["steps"] == stopped_at
+    history = capnb.train(f"{run}/recipe.json", copy_v3, run)
+    assert history.finished and history.train[-1]["step"] == ends_at
+    assert history.train[:stopped_at] == before["history"]["train"]
+    assert len(capnb.evaluate(run, copy_v3, meteor=False)["image_ids"]) == 2
+
+
+def test_a_version_3_run_resumes_after_the_default_model_was_retrained(copy_v3):
+    path = Path("interrupted-fine-tune/recipe.json")
+    start = json.loads(path.read_text())
+    start["recipe"]["start_from"], start["inputs"]["starting model"] = "camel-coco6k", "the old one"
+    path.write_text(json.dumps(start))
+    assert capnb.train(path, copy_v3, path.parent).finished

@@ -1,24 +1,57 @@
-"""Naming what the training captions never did."""
+"""The open vocabulary: saying nouns that the training captions never did."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageDraw
 
 import capnb
 from capnb import CapnbError, Example
 from capnb.book import photos
-from capnb.features import Features
-from capnb.features.names import PEOPLE, Name, shipped_names, teach_placeholders
-from capnb.settings import NamingSettings
+from capnb.data.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
+from capnb.errors import CapnbWarning
+from capnb.features.names import KINDS, NO_SCENE, NUMBERS, embeddings_of, name_table, shipped_names
+from capnb.metrics.reward import GroundedReward
+from capnb.models import Regions, shift_right
+from capnb.runs.model_files import load_model, untrained_model
+from capnb.settings import TextSettings
+from capnb.training import Split
 
 NAMES = shipped_names()
-NUMBER = {name.singular: i for i, name in enumerate(NAMES.names)}
+CAPTIONS = ["an old fire hydrant on a street", "a man and a dog on a table", "two dogs"]
+VOCABULARY = Vocabulary.build(CAPTIONS, TextSettings(min_count=1), NAMES)
+SIZES = {
+    "camel": {"width": 16, "heads": 2, "feed_forward": 16, "encoder_layers": 2, "mesh": True},
+    "xlan": {"embedding": 12, "width": 16, "heads": 2, "bilinear": 4, "encoder_layers": 1},
+    "show-tell": {"embedding": 16, "width": 16, "standardize": True},
+}
 
 
-def named(word):
-    return NAMES.names[NUMBER[word]]
+def picture_of(*nouns):
+    """Two regions whose summary is as like these nouns as a good photograph's is."""
+    summary = 0.4 * embeddings_of(nouns).mean(axis=0)
+    return np.tile(np.concatenate([np.ones(4), summary]), (2, 1)).astype(np.float32)
+
+
+def ids(caption):
+    return torch.tensor(VOCABULARY.encode(caption))
+
+
+def recipe_for(family="camel", **changes):
+    model = SIZES[family] | {"family": family, "tie_embeddings": True, "dropout": 0}
+    fields = {"model": model, "backbone": {"summary": True}, "naming": {}}
+    return capnb.load_recipe(capnb.Recipe.model_validate(fields), changes)
+
+
+def untrained(family="camel"):
+    torch.manual_seed(0)
+    model = untrained_model(recipe_for(family), 4 + 768, VOCABULARY, None)
+    model.fit(torch.zeros(1, 768))
+    torch.nn.init.normal_(model.gates.weight, std=0.3)
+    return model.eval()
 
 
 @pytest.fixture(scope="module")
@@ -33,144 +66,177 @@ def seen(captioner):
     return dict(zip(chosen, captioner.backbone(list(chosen.values())), strict=True))
 
 
-def picture_of(word):
-    """Features whose summary is as like the word as a good photograph's is."""
-    return np.tile(0.5 * NAMES.embeddings[NUMBER[word]], (4, 2)).astype(np.float16)
+def test_the_list_holds_things_that_can_be_pictured_and_each_form_once():
+    texts = {name.text for name in NAMES}
+    assert not texts & set("overlay erection trump ebony hijab burqa speedway berlin ben".split())
+    assert {name.kind for name in NAMES} == {*KINDS, NO_SCENE}
+    assert {name.grammar for name in NAMES} == set(NUMBERS)
+    forms = [form for name in NAMES for form in dict(name.forms())]
+    assert len(forms) == len(set(forms))
+    assert np.linalg.norm(embeddings_of(sorted(texts)), axis=1) == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("word", "written", "sentence"),
+    ("caption", "tokens"),
     [
-        ("otter", "a #name in the water", "an otter in the water"),
-        ("otter", "a brown #name on a rock", "a brown otter on a rock"),
-        ("hourglass", "a #name on a table", "an hourglass on a table"),
-        ("unicycle", "a man riding a #name", "a man riding a unicycle"),
-        ("wolf", "two #names in the snow", "two wolves in the snow"),
-        ("guacamole", "a bowl of #name", "a bowl of guacamole"),
-        ("guacamole", "a #name on a plate", "guacamole on a plate"),
-        ("binoculars", "a man holding a black #name", "a man holding black binoculars"),
-        ("astronaut", "a woman next to a man", "an astronaut next to a man"),
-        ("otter", "a woman next to a #name", "a woman next to an otter"),
-        ("prawn", "a plate of #name", "a plate of prawns"),
-        ("espresso", "a cup of #name", "a cup of espresso"),
-        ("sewing machine", "an old #name", "an old sewing machine"),
+        ("an otter on a unicycle", ["a", "otter", "on", "a", "unicycle"]),
+        ("an old fire hydrant", ["a", "old", "fire hydrant"]),
+        ("two wolves and an hourglass", ["two", "wolves", "and", "a", "hourglass"]),
     ],
 )
-def test_a_name_is_filled_in_with_its_article_and_number(word, written, sentence):
-    assert " ".join(filter(None, named(word).fill(written.split()))) == sentence
+def test_an_is_read_as_a_and_written_again(caption, tokens):
+    encoded = VOCABULARY.encode(caption)
+    assert [VOCABULARY.tokens[i] for i in encoded[:-1]] == tokens
+    assert VOCABULARY.decode(encoded) == caption
 
 
-@pytest.mark.parametrize(
-    ("written", "sentence"),
-    [
-        ("a #name in front of a giraffe in a field", "an otter in a field"),
-        ("a #name is sitting on top of a bed", "an otter"),
-        ("a #name next to a black and white giraffe", "an otter"),
-        ("a bed with a #name on a rock", "a bed with an otter on a rock"),
-        ("a giraffe on a bed", "a giraffe on a bed"),
-    ],
-)
-def test_a_phrase_after_the_name_goes_if_siglip_does_not_see_its_noun(written, sentence):
-    otter = replace(named("otter"), unseen=frozenset({"giraffe", "bed"}))
-    assert " ".join(filter(None, otter.fill(written.split()))) == sentence
+def test_new_words_of_another_language_keep_their_a():
+    vocabulary = VOCABULARY.extended(["un perro junto a un árbol"], min_count=1)
+    assert vocabulary.decode(vocabulary.encode("junto a un árbol")) == "junto a un árbol"
+    assert vocabulary.tokens[: VOCABULARY.learned] == VOCABULARY.tokens[: VOCABULARY.learned]
+    assert Vocabulary(**json.loads(json.dumps(vocabulary.to_json()))) == vocabulary
 
 
-def test_siglip_sees_the_subject_and_not_what_the_model_would_guess(seen):
-    unseen = NAMES.in_picture(seen["astronaut"], NUMBER["astronaut"]).unseen
-    assert {"motorcycle", "motorcycles"} <= unseen and "astronaut" not in unseen
+@pytest.mark.parametrize("guidance", [0, 0.5])
+@pytest.mark.parametrize("family", SIZES)
+@torch.no_grad()
+def test_packed_and_stepwise_logits_equal_the_plain_ones(family, guidance):
+    model = untrained(family)
+    model.guidance = guidance
+    regions = Regions.stack([picture_of("otter"), picture_of("limousine")])
+    captions = torch.stack([ids("an otter and a beaver"), ids("a limousine on a street")])
+    plain = model(regions.features, shift_right(captions))
+    state = model.encode(regions)
+    assert torch.allclose(model.logits(state, captions[:, None]), plain.flatten(0, 1), atol=1e-3)
+    for t, tokens in enumerate(shift_right(captions).T):
+        step = model.step(state, tokens[:, None])
+        state = step.state
+        assert torch.allclose(step.logits[:, 0], plain[:, t], atol=1e-3)
 
 
-def test_only_the_whole_noun_is_hidden():
-    hidden = Name("apple", "apples", "an").hide("An apple, two apples and a pineapple apple-pie")
-    assert hidden == "a #name, two #names and a pineapple apple-pie"
+@torch.no_grad()
+def test_guidance_moves_probability_only_among_things():
+    model, features = untrained(), torch.tensor(picture_of("otter", "woman")[None])
+    plain = model(features, torch.tensor([[START]]))[0, 0].softmax(dim=-1)
+    model.guidance = 1.0
+    guided = model(features, torch.tensor([[START]]))[0, 0].softmax(dim=-1)
+    others = [VOCABULARY.ids[word] for word in ("a", "on", "man", "woman")]
+    assert guided[others] == pytest.approx(plain[others], rel=1e-3)
+    assert guided[VOCABULARY.ids["otter"]] > 10 * plain[VOCABULARY.ids["otter"]]
 
 
-def test_the_only_names_for_people_are_plainly_visible_roles():
-    roles = {name.singular for name in NAMES.names if name.kind == "role"}
-    assert roles == set(
-        "astronaut ballerina beekeeper bride cameraman chef clown cowboy cyclist diver drummer "
-        "firefighter fisherman golfer guitarist gymnast jockey juggler lifeguard photographer "
-        "pianist referee skydiver violinist".split()
-    )
-    never = (
-        "afghan african american arab asian brit chinese indian mexican swede moor "
-        "buddhist catholic christian hindu jew monk muslim nun "
-        "albino amputee anorexic cripple dwarf midget patient "
-        "ape bitch blackface cracker gypsy harem brothel prisoner redhead savage tramp"
-    )
-    assert not NUMBER.keys() & set(never.split())
-    assert not NUMBER.keys() & PEOPLE
+def test_a_noun_uses_up_the_evidence_for_itself_and_its_like():
+    shortlist = torch.tensor([[VOCABULARY.ids[w] for w in ("crocodiles", "alligator", "sand")]])
+    article, noun = untrained().overlap(shortlist, ids("a crocodile")[None, :2])[0]
+    assert article.tolist() == [0, 0, 0]
+    assert noun[0] == pytest.approx(1) and noun[1] > 0.7 and noun[2] < 0.3
 
 
-def test_a_new_name_is_asked_for_only_when_the_new_ones_are_probable():
-    features = [picture_of("otter"), picture_of("dog"), np.zeros((4, 1536), np.float16)]
-    familiar = {word for word in NUMBER if word < "n"}
-    best, novelty = NAMES.best_new(features, familiar)
-    assert best[0] == NUMBER["otter"] and (novelty > 0.85).tolist() == [True, False, False]
+def test_only_training_hides_learned_vectors_and_only_those_of_names():
+    model, features = untrained(), torch.tensor(picture_of("dog")).expand(500, -1, -1)
+    assert not model.look(features)[1]["hidden"].any()
+    shares = model.train().look(features)[1]["hidden"].float().mean(dim=0)
+    assert shares[VOCABULARY.ids["dog"]] == pytest.approx(model.hidden, abs=0.08)
+    assert shares[[VOCABULARY.ids["on"], PAD, UNKNOWN, END]].tolist() == [0, 0, 0, 0]
 
 
-def test_training_hides_a_name_only_where_it_asks_for_it():
-    captions = "An otter swims.", "A pond in the park with an otter.", "An otter pup."
-    examples = [Example(str(i), None, captions, "train") for i in range(3)]
-    plain = Features(examples, lambda some: [picture_of("otter") for _ in some], {})
-    extra, features, familiar = teach_placeholders(
-        examples, plain, NamingSettings(examples_per_name=2)
-    )
-    assert [example.captions for example in extra] == [("a #name swims.",)] * 2
-    unasked, asked = features.load([examples[0], extra[0]])
-    assert (unasked == picture_of("otter")).all() and familiar == {"otter"}
-    request = np.concatenate([np.zeros(768), NAMES.embeddings[NUMBER["otter"]]])
-    assert np.allclose(asked - unasked, request, atol=1e-3)
+def test_the_reward_charges_for_each_name_with_no_support():
+    references = [[VOCABULARY.encode("a skier and two crocodiles")]]
+    split = Split(references, lambda _: [picture_of("otter")])
+    reward = GroundedReward(lambda _, c: torch.ones(c.shape[:2]), untrained(), split, penalty=0.25)
+    charged = {
+        "a crocodile": 0,  # in a reference
+        "a man": 0,  # a reference has a person
+        "an otter": 0,  # SigLIP sees it
+        "an otter on a table": 1,
+        "a dog on a table": 2,
+    }
+    captions = torch.nn.utils.rnn.pad_sequence([*map(ids, charged)], batch_first=True)
+    assert reward([0], captions[None])[0].tolist() == [1 - 0.25 * n for n in charged.values()]
 
 
-def test_the_default_model_names_a_rocket_by_every_method(captioner, seen):
-    rocket = [photos()["rocket"]]
-    assert "rocket" not in captioner.familiar
-    texts = [
-        *captioner.caption(rocket),
-        *(found.text for found in captioner.candidates(rocket, 3)[0]),
-        *captioner.sample(rocket, 3, temperature=0.3, seed=0)[0],
-    ]
-    assert len(set(texts[1:4])) == 3, "the candidates stay apart"
-    assert all("rocket" in text and "#" not in text for text in texts)
-    figure = captioner.explain(np.zeros((8, 8, 3), np.uint8), seen["rocket"])
-    assert "rocket" in [axes.get_title() for axes in figure.axes]
+def test_a_small_model_learns_to_say_nouns_that_it_never_read(tmp_path):
+    animals = [name.text for name in NAMES if name.kind == "animal" and name.grammar == "count"]
+    taught, new = animals[::4], ["otter", "wombat", "zebra"]
+    taught = [animal for animal in taught if animal not in new]
+    (tmp_path / "regions").mkdir()
+    examples = []
+    for i, animal in enumerate(taught):
+        np.savez(tmp_path / "regions" / f"p{i}.npz", feat=picture_of(animal))
+        split = "val" if i < 4 else "train"
+        examples.append(Example(f"p{i}", None, (f"a {animal} on the grass",), split))
+    changes = {"backbone.library": "imported", "backbone.weights": str(tmp_path / "regions")}
+    changes |= {"train.epochs": 6, "train.warmup": 5, "train.learning_rate": 0.02}
+    recipe = recipe_for(**changes, **{"model.decoder_layers": 1, "decode.beam_size": 1})
+    data = replace(capnb.load_dataset("scenes"), examples=tuple(examples))
+    capnb.train(recipe, data, tmp_path / "run")
+    captioner = capnb.load_captioner(tmp_path / "run")
+    assert captioner.vocabulary.tokens[END + 1 : captioner.vocabulary.learned] == [
+        "a", "grass", "on", "the",
+    ]  # fmt: skip
+    written = captioner.caption_features([picture_of(animal) for animal in new])
+    assert written == ["an otter on the grass", "a wombat on the grass", "a zebra on the grass"]
 
 
-def test_an_animals_name_never_takes_a_persons_place(captioner, seen, monkeypatch):
-    monkeypatch.setattr(type(NAMES), "best_new", lambda *_: ([NUMBER["gorilla"]], np.ones(1)))
-    assert PEOPLE & set(captioner.caption_features([seen["astronaut"]])[0].split())
-    assert "gorilla" in captioner.caption_features([seen["cat"]])[0]
+def test_the_default_model_names_what_its_captions_never_did(captioner, seen):
+    (caption,) = captioner.caption_features([seen["rocket"]])
+    learned = captioner.vocabulary.tokens[: captioner.vocabulary.learned]
+    assert set(captioner.vocabulary.split(caption)) - set(learned), caption
 
 
-def test_a_readers_own_name_is_used(seen, monkeypatch):
-    # The text tower is slow, so the name's embedding is that of the picture itself.
-    summary = seen["cat"][:1, 768:].astype(np.float32)
-    like_a_text = 0.1 * summary + NAMES.embeddings[NUMBER["cat"]]
-    monkeypatch.setattr("capnb.features.names.embed", lambda *_: like_a_text)
-    own = capnb.load_captioner(names=["ocicat"])
-    assert "ocicat" in own.caption_features([seen["cat"]])[0]
-    assert own.names.names[-1] == Name("ocicat", "ocicats", "an")
+@torch.no_grad()
+def test_a_candidate_is_what_the_network_wrote_with_its_own_probability(captioner, seen):
+    features = torch.tensor(seen["rocket"][None]).float()
+    for candidate in captioner.candidates([photos()["rocket"]], n=3)[0]:
+        tokens = torch.tensor([captioner.vocabulary.encode(candidate.text)])
+        log_probs = captioner.model(features, shift_right(tokens)).log_softmax(dim=-1)
+        total = log_probs.gather(-1, tokens[..., None]).sum()
+        assert candidate.log_probability == pytest.approx(total.item(), abs=0.01)
 
 
-def test_the_shipped_embeddings_are_siglips(real_data):
-    from capnb.features.names import embed
-
-    fresh = embed(["otter", "sewing machine"], torch.device("cpu"))
-    shipped = NAMES.embeddings[[NUMBER["otter"], NUMBER["sewing machine"]]]
-    assert ((fresh * shipped).sum(axis=1) > 0.998).all()
-
-
-@pytest.mark.parametrize(
-    ("model", "names", "message"),
-    [("camel-flickr8k", ["quokka"], "not trained to take"), (None, "quokka", "a list of nouns")],
-)
-def test_names_that_cannot_be_used_are_refused(model, names, message):
-    with pytest.raises(CapnbError, match=message):
-        capnb.load_captioner(model, names=names)
+def test_a_users_name_is_said_where_it_fits_and_otherwise_changes_nothing(captioner, seen):
+    with_names = capnb.load_captioner(names=["tabby", "Eiffel Tower", "cat"])
+    others = [seen["astronaut"], seen["rocket"]]
+    before, after = (one.beams(others, 3) for one in (captioner, with_names))
+    assert torch.equal(before.tokens, after.tokens)
+    assert torch.allclose(before.log_probs, after.log_probs, atol=0.01)
+    picture = seen["rocket"].copy()
+    picture[:, -768:] = 0.3 * embeddings_of(["Eiffel Tower"])
+    assert "an Eiffel Tower" in with_names.caption_features([picture])[0]
 
 
-def test_a_familiar_name_that_a_reader_adds_is_new_however_it_is_spaced(monkeypatch):
-    monkeypatch.setattr("capnb.features.names.embed", lambda *_: NAMES.embeddings[:1])
-    assert "cat" in capnb.load_captioner().familiar
-    assert "cat" not in capnb.load_captioner(names=[" cat "]).familiar
+def test_a_model_still_opens_when_one_of_its_names_is_no_longer_shipped(captioner, monkeypatch):
+    from capnb.features import names
+
+    table, shipped = name_table(captioner.vocabulary), dict(names._known_embeddings())
+    del shipped["otter"]
+    monkeypatch.setattr(names, "_known_embeddings", lambda: shipped)
+    again = load_model("camel-coco6k").model.embeddings
+    assert torch.allclose(again, table.embeddings, atol=0.01) and "otter" in shipped
+
+
+def test_a_picture_with_no_scene_gets_a_message(captioner, tmp_path, recwarn):
+    page = Image.new("RGB", (420, 560), "white")
+    lines = "\n".join(["The meeting is moved to the second floor on Tuesday morning."] * 22)
+    ImageDraw.Draw(page).multiline_text((24, 30), lines, "black", font_size=13, spacing=9)
+    page.save(tmp_path / "note.png")
+    with pytest.warns(CapnbWarning, match="note.png looks like a .*text"):
+        captioner.caption([tmp_path / "note.png"])
+    for colour in ("white", "black", "grey"):
+        with pytest.warns(CapnbWarning, match="looks like a (blank|black)"):
+            captioner.caption([Image.new("RGB", (64, 64), colour)])
+    captioner.caption([photos()["cat"]])
+    assert not [warning for warning in recwarn if "looks like" in str(warning.message)]
+
+
+@pytest.mark.parametrize("names", ["quokka", [""], [3]])
+def test_names_must_be_a_list_of_nouns(captioner, names):
+    with pytest.raises(CapnbError, match="list of nouns"):
+        captioner.add_names(names)
+
+
+def test_only_an_open_vocabulary_takes_names():
+    with pytest.raises(CapnbError, match="not trained to take new names"):
+        capnb.load_captioner("camel-flickr8k", names=["quokka"])
+    with pytest.raises(CapnbError, match="Naming needs"):
+        capnb.load_recipe("camel-flickr8k-xe", {"naming": {}})

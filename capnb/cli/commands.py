@@ -59,10 +59,10 @@ def data(options: Namespace) -> None:
 
 def features(options: Namespace) -> int:
     from capnb.features import extract_features
-    from capnb.runs.preparation import resolve
+    from capnb.runs.stages import as_it_would_run
     from capnb.runtime import Runtime
 
-    (recipe, _), dataset = resolve(_recipe(options.recipe, options)), dataset_of(options)
+    recipe, dataset = as_it_would_run(_recipe(options.recipe, options)), dataset_of(options)
     examples = [example for example in dataset.examples if example.split]
     root = Path(options.out) / "features" if options.out else None
     stored = extract_features(examples, recipe.backbone, root, Runtime(options.device))
@@ -103,7 +103,7 @@ def search(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     from capnb.runs.folder import RunFolder
-    from capnb.runs.preparation import resolve
+    from capnb.runs.stages import resolve
 
     models, out = options.models, options.out
     if options.model:  # evaluate RECIPE --model M
@@ -136,9 +136,9 @@ def recipes(options: Namespace) -> None:
     if options.recipe is None:
         print("\n".join(recipe_names()))
         return
-    recipe = load_recipe(options.recipe)
-    inherited = {"backbone", "text", "model", "decode"} if recipe.start_from else set()
-    print(recipe.model_dump_json(indent=1, exclude=inherited - recipe.model_fields_set))
+    from capnb.runs.stages import as_it_would_run
+
+    print(as_it_would_run(load_recipe(options.recipe)).model_dump_json(indent=1))
 
 
 def notebooks(options: Namespace) -> None:

@@ -2,30 +2,67 @@
 
 import copy
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import regex
 
 from capnb.data.words import BRACKETS, LETTER, join_words, split_letters, split_words
 from capnb.settings import END, PAD, START, UNKNOWN, TextSettings
 
-__all__ = ["END", "PAD", "START", "UNKNOWN", "Vocabulary"]
+__all__ = ["END", "PAD", "START", "UNKNOWN", "Name", "Vocabulary"]
 
 SPECIAL_TOKENS = ("<pad>", "<start>", "<unk>", "<end>")
 _WORD_END = "</w>"
 
 
-class Vocabulary:
-    def __init__(self, kind: str, tokens: Sequence[str]) -> None:
-        self.kind, self.tokens = kind, list(tokens)
-        self.ids = {token: i for i, token in enumerate(self.tokens)}
+class Name(NamedTuple):
+    """A noun that a model may say even if its training captions never use it."""
+
+    text: str
+    plural: str  # empty if it has none
+    grammar: str  # "count"; "mass", as lava is; or "plural", as scissors are
+    frequency: float  # on Zipf's scale, up to 4
+    kind: str
 
     @classmethod
-    def build(cls, captions: Iterable[str], settings: TextSettings) -> "Vocabulary":
+    def parse(cls, row: Sequence[Any]) -> Self:
+        text, plural, grammar, frequency, kind = row
+        return cls(text, plural, grammar, float(frequency), kind)
+
+    def forms(self) -> list[tuple[str, str]]:
+        """Each token that it adds to a vocabulary, with that token's grammar."""
+        return [(self.text, self.grammar)] + [(self.plural, "plural")] * bool(self.plural)
+
+
+class Vocabulary:
+    """The first `learned` tokens are the training captions'. Any others come from `names`.
+
+    A model has to write the article before it has chosen the noun. So a vocabulary with names reads
+    "an" as "a", and writes "an" again before the tokens in `after_an`.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        tokens: Sequence[str],
+        names: Iterable[Sequence[Any]] = (),
+        after_an: Iterable[str] = (),
+    ) -> None:
+        self.kind, self.learned = kind, len(tokens)
+        self.names, self.after_an = [Name.parse(name) for name in names], set(after_an)
+        forms, taken = (form for name in self.names for form, _ in name.forms()), set(tokens)
+        self.tokens = [*tokens, *dict.fromkeys(form for form in forms if form not in taken)]
+        self.ids = {token: i for i, token in reversed([*enumerate(self.tokens)])}
+
+    @classmethod
+    def build(
+        cls, captions: Iterable[str], settings: TextSettings, names: Sequence[Name] = ()
+    ) -> "Vocabulary":
         """A vocabulary for these captions, which must be the training split's alone."""
-        empty = cls(settings.tokens, SPECIAL_TOKENS)
+        empty = cls(settings.tokens, SPECIAL_TOKENS).with_names(names)
         if settings.tokens != "clip":
             return empty.extended(captions, settings.min_count)
         # Bytes FE and FF never occur in UTF-8. Giving their places to padding and the unknown
@@ -35,11 +72,26 @@ class Vocabulary:
         return cls("clip", [*SPECIAL_TOKENS, *kept])
 
     def extended(self, captions: Iterable[str], min_count: int) -> "Vocabulary":
-        """This vocabulary, every id unchanged, and then the captions' new tokens."""
+        """This vocabulary's learned tokens, with the same ids, and then the captions' new ones."""
+        captions, learned = list(captions), self.tokens[: self.learned]
         counts = Counter(token for caption in captions for token in self.split(caption))
-        least = 1 if self.is_bpe else min_count
-        new = [token for token, n in counts.items() if n >= least and token not in self.ids]
-        return Vocabulary(self.kind, self.tokens + sorted(new, key=lambda t: (-counts[t], t)))
+        least, old = 1 if self.is_bpe else min_count, set(learned)
+        new = [token for token, n in counts.items() if n >= least and token not in old]
+        new.sort(key=lambda token: (-counts[token], token))
+        after_an = self.after_an | (_words_after_an(captions) & {*new} if self.names else set())
+        return Vocabulary(self.kind, learned + new, self.names, after_an)
+
+    def with_names(self, names: Sequence[Name]) -> "Vocabulary":
+        """Every id unchanged, and then those of the names that it has no token for yet."""
+        if not (new := [name for name in names if name.text not in self.ids]):
+            return self
+        import inflect  # slow to import
+
+        english = inflect.engine()
+        new = [name._replace(plural="") if name.plural in self.ids else name for name in new]
+        after_an = {name.text for name in new if english.a(name.text).startswith("an ")}
+        learned = self.tokens[: self.learned]
+        return Vocabulary(self.kind, learned, self.names + new, self.after_an | after_an)
 
     @property
     def is_bpe(self) -> bool:
@@ -52,16 +104,33 @@ class Vocabulary:
         return isinstance(other, Vocabulary) and self.to_json() == other.to_json()
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, "tokens": self.tokens}
+        names = {"names": self.names, "after_an": sorted(self.after_an)} if self.names else {}
+        return {"kind": self.kind, "tokens": self.tokens[: self.learned]} | names
 
     def split(self, caption: str) -> list[str]:
         if self.kind == "letters":
             return split_letters(caption)
         words = [word for word in split_words(caption) if word not in BRACKETS.values()]
         if not self.is_bpe:
-            return words
+            return self._with_whole_names(words) if self.names else words
         tokenizer = _whole_word_tokenizer()
         return [tokenizer.decoder[i] for i in tokenizer.encode(join_words(words))]
+
+    def _with_whole_names(self, words: list[str]) -> list[str]:
+        """an · old · fire · hydrant → a · old · fire hydrant"""
+        tokens: list[str] = []
+        for word in words:
+            if tokens and f"{tokens[-1]} {word}" in self.ids:
+                tokens[-1] += f" {word}"
+            else:
+                tokens.append("a" if word == "an" else word)
+        return tokens
+
+    def words(self, ids: Iterable[int]) -> list[str]:
+        """The token of each id that stands for text, with "an" where English has it."""
+        tokens = [self.tokens[i] for i in ids if i > END or i == UNKNOWN]
+        pairs = itertools.pairwise([*tokens, ""])
+        return ["an" if one == "a" and after in self.after_an else one for one, after in pairs]
 
     def encode(self, caption: str, max_length: int | None = None) -> list[int]:
         """Ids, then END. A caption that is cut short gets no END: it does not end there."""
@@ -69,7 +138,7 @@ class Vocabulary:
         return ids[:max_length] if max_length and len(ids) > max_length else [*ids, END]
 
     def decode(self, ids: Iterable[int]) -> str:
-        tokens = [self.tokens[i] for i in ids if i > END or i == UNKNOWN]
+        tokens = self.words(ids)
         if not self.is_bpe:
             return join_words(tokens)
         raw = "".join(tokens).translate(_BYTE_OF).encode("latin-1")
@@ -80,6 +149,12 @@ class Vocabulary:
         # BPE cuts at every digit and sign, and does not record whether a space stood there.
         text = regex.sub(r"(?<=\w) ([-/]) (?=\w)|(?<=\d) ([.,:]) (?=\d)", r"\1\2", text)
         return join_words(regex.sub(r"(?<=\d) (?=\d)| (?='t\b)", "", text).split())
+
+
+def _words_after_an(captions: Iterable[str]) -> set[str]:
+    """Counted and not spelled, so that "a" stays "a" in a language that has no "an"."""
+    pairs = Counter(pair for text in captions for pair in itertools.pairwise(split_words(text)))
+    return {word for _, word in pairs if pairs["an", word] > pairs["a", word]}
 
 
 @functools.cache

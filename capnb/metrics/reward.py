@@ -11,6 +11,9 @@ from torch import Tensor
 from capnb.data import END, Example, Vocabulary, split_words
 from capnb.errors import CapnbError
 from capnb.metrics.cider import END_WORD, CiderD
+from capnb.models import OpenVocabulary
+from capnb.training import Split
+from capnb.training.objectives import TokenReward
 
 # (B examples, B lists of K strings) → (B, K) numbers, as lists, an array or a tensor
 RewardFunction = Callable[[list[Example], list[list[str]]], Any]
@@ -34,6 +37,37 @@ class Reward:
         owners = [image for image in images for _ in range(captions.shape[1])]
         scores = self.cider(owners, [self.words(ids) for ids in captions.flatten(0, 1).tolist()])
         return torch.from_numpy(scores).view(captions.shape[:2])
+
+
+class GroundedReward:
+    """Another reward, less a `penalty` for each hallucinated name in the caption.
+
+    CIDEr pays for a likely guess, such as "on a table", and charges nothing for a wrong one. Here a
+    name is wrong unless a reference uses it, or a near synonym, or SigLIP gives it a fair chance.
+    """
+
+    SYNONYM, FAIR_CHANCE = 0.75, 0.05
+
+    def __init__(
+        self, reward: TokenReward, model: OpenVocabulary, split: Split, penalty: float
+    ) -> None:
+        self.reward, self.model, self.split, self.penalty = reward, model, split, penalty
+
+    def __call__(self, images: Sequence[int], captions: Tensor) -> Tensor:
+        return self.reward(images, captions) - self.penalty * self.hallucinated(images, captions)
+
+    def hallucinated(self, images: Sequence[int], captions: Tensor) -> Tensor:
+        """(B, K, T) captions → (B, K): how many of each one's names have no support."""
+        model, device = self.model, self.model.basis.device
+        batch, said = self.split.batch(images).to(device), captions.flatten(1).to(device)
+        references = batch.captions.targets.flatten(1)
+        chances = model.evidence(model.summaries(batch.regions.features)).exp()
+        seen = chances.gather(1, said) > self.FAIR_CHANCE
+        mentioned = model.overlap(references, said).amax(dim=-1) > self.SYNONYM
+        # One reference's "man" is another's "skier", so any word for a person supports any other.
+        mentioned |= model.is_person[said] & model.is_person[references].any(dim=1, keepdim=True)
+        wrong = model.words.is_name[said] & ~(seen | mentioned)
+        return wrong.view(captions.shape).sum(dim=-1).cpu()
 
 
 class CustomReward:

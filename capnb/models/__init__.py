@@ -8,15 +8,16 @@ from capnb.models.cells import FUNCTIONS, GraphCell
 from capnb.models.ensemble import Ensemble
 from capnb.models.interface import CaptionModel, ModelClass, Regions, State, Step, build_custom
 from capnb.models.layers import Standardize
+from capnb.models.open_vocabulary import NameTable, OpenVocabulary
 from capnb.models.packing import pack, shift_right
 from capnb.models.show_tell import ShowTell
 from capnb.models.xlan import Xlan
 from capnb.settings import ModelSettings
 
 __all__ = [
-    "FUNCTIONS", "Camel", "CaptionModel", "Ensemble", "GraphCell", "ModelClass", "Regions",
-    "ShowTell", "Standardize", "State", "Step", "Xlan", "build_model", "count_parameters", "pack",
-    "shift_right",
+    "FUNCTIONS", "Camel", "CaptionModel", "Ensemble", "GraphCell", "ModelClass", "NameTable",
+    "OpenVocabulary", "Regions", "ShowTell", "Standardize", "State", "Step", "Xlan", "build_model",
+    "count_parameters", "pack", "shift_right",
 ]  # fmt: skip
 
 

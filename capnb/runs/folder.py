@@ -26,7 +26,7 @@ from capnb.runtime import Runtime
 from capnb.settings.environment import environment
 from capnb.training import History
 
-RUN_VERSION, CHECKPOINT_VERSION, HISTORY_VERSION = 3, 2, 1
+RUN_VERSION, CHECKPOINT_VERSION, HISTORY_VERSION = 4, 2, 1
 MODEL_FILES = ("model.json", "weights.safetensors", "online")
 RECORD_FILES = ("run.json", "predictions.json", "predictions-online.json")
 RUN_FILES = (*MODEL_FILES, "checkpoint.pt", "history.json", "cell.json", "search.json", "retrained")
@@ -51,9 +51,9 @@ class RunFolder:
             return {}
         return files.read_stamped(self.path / "recipe.json", "run", RUN_VERSION)
 
-    @property
-    def is_of_an_earlier_release(self) -> bool:
-        return self.start().get("version", RUN_VERSION) < RUN_VERSION
+    def began_before(self, version: int) -> bool:
+        """Whether an earlier release began this run, in a format older than `version`."""
+        return self.start().get("version", RUN_VERSION) < version
 
     def dataset(self) -> Dataset:
         """The data that the run trained on, read again from where it was."""
@@ -91,9 +91,9 @@ class RunFolder:
         """A run keeps its precision on the device that it began on, and takes another's own."""
         runtime, start = Runtime(device, recipe.train.precision), self.start()
         before = start.get("precision", "float32")
-        # Earlier releases did not note the device, and float32 suits any CPU.
+        # Before version 3, a run did not note the device, and float32 suits any CPU.
         same = start.get("device") == _device_name(runtime)
-        if self.is_of_an_earlier_release:
+        if self.began_before(3):
             same = before == "float32" and runtime.device.type == "cpu"
         if same and recipe.train.precision == environment().precision == "auto":
             return Runtime(device, before)

@@ -112,6 +112,8 @@ class Supervisor:
         self.validator.load_state_dict(checkpoint["validator"])
         self.loop.history, self.loop.recent = History(**checkpoint["history"]), checkpoint["recent"]
         self.saved_step = self.loop.trainer.steps
+        # capnb 0.3.0 added examples for naming, so a run that it began may be past today's end.
+        self.loop.total = max(self.loop.total, self.saved_step + (not self.loop.history.finished))
 
 
 def require_room_for(build: Callable[[], torch.nn.Module], device: torch.device) -> None:

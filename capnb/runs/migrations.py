@@ -1,10 +1,12 @@
-"""Bringing weights and checkpoints of format version 1 up to today's names and shapes."""
+"""Bringing what earlier releases stored up to today's names and shapes."""
 
 import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from capnb.data import Vocabulary
 
 # Version 1's part of a key, and today's.
 _RENAMED = {
@@ -28,6 +30,21 @@ _RENAMED = {
     r"^merge\.": "attended_proj.",
     r"^gate\.": "context_proj.",
 }
+
+
+# Version 3 could write two placeholders, which it printed as these words unless a rule gave a name.
+PLACEHOLDERS = {"#name": "thing", "#names": "things"}
+
+
+def upgrade_vocabulary(vocabulary: Vocabulary) -> Vocabulary:
+    return Vocabulary(vocabulary.kind, [PLACEHOLDERS.get(t, t) for t in vocabulary.tokens])
+
+
+def vocabulary_as_begun(vocabulary: Vocabulary, start: dict[str, Any]) -> Vocabulary:
+    """A run of version 3 with `naming` has weights for the placeholders, after its own words."""
+    if start.get("version") != 3 or not start["recipe"]["naming"]:
+        return vocabulary
+    return Vocabulary(vocabulary.kind, [*vocabulary.tokens, *PLACEHOLDERS.values()])
 
 
 def upgrade_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -13,12 +13,13 @@ from torch import Tensor
 from capnb import files
 from capnb.data import Vocabulary
 from capnb.errors import CapnbError
+from capnb.features.names import name_table
 from capnb.files import PathLike
-from capnb.models import CaptionModel, ModelClass, build_model
+from capnb.models import CaptionModel, ModelClass, OpenVocabulary, build_model
 from capnb.recipe import Recipe, differences, stored_recipe
-from capnb.runs.migrations import upgrade_weights
+from capnb.runs.migrations import upgrade_vocabulary, upgrade_weights
 
-VERSION, FILES = 3, ["model.json", "weights.safetensors"]
+VERSION, FILES = 4, ["model.json", "weights.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,20 @@ class SavedModel:
     recipe: Recipe
     vocabulary: Vocabulary
     feature_width: int
-    familiar: frozenset[str] = frozenset()  # with naming: the names that it has its own words for
     trained_on: frozenset[str] | None = None  # its pictures' marks; earlier releases kept none
     backbone_digest: str | None = None
     folder: Path | None = None  # where it was loaded from
+
+
+def untrained_model(
+    recipe: Recipe, feature_width: int, vocabulary: Vocabulary, model_class: ModelClass | None
+) -> CaptionModel:
+    """The recipe's network, inside an open vocabulary if the recipe has `naming`."""
+    if not recipe.naming:
+        return build_model(recipe.model, feature_width, len(vocabulary), model_class)
+    names = name_table(vocabulary)
+    network = build_model(recipe.model, names.region_width(feature_width), vocabulary.learned)
+    return OpenVocabulary(network, names, recipe.naming.hidden)
 
 
 def shipped_models() -> list[str]:
@@ -67,7 +78,6 @@ def save_model(saved: SavedModel, folder: Path, half: bool = False) -> None:
         "recipe": saved.recipe.model_dump(mode="json"),
         "feature_width": saved.feature_width,
         "vocabulary": saved.vocabulary.to_json(),
-        "familiar": sorted(saved.familiar),
         "backbone_digest": saved.backbone_digest,
         "trained_on": None if saved.trained_on is None else " ".join(sorted(saved.trained_on)),
     }
@@ -92,22 +102,23 @@ def load_model(source: PathLike, model_class: ModelClass | None = None) -> Saved
     recipe = stored_recipe(description, path)
     try:
         vocabulary, width = Vocabulary(**description["vocabulary"]), description["feature_width"]
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise CapnbError(f"{path} is damaged. Check {error}.") from None
+    if description["version"] == 3:
+        vocabulary = upgrade_vocabulary(vocabulary)
     weights, belongs_to = _read_weights(weights_path)
     if belongs_to != _shape_digest(description):
         raise CapnbError(f"{weights_path} does not belong to the model that {path} describes.")
     with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's random numbers
-        model = build_model(recipe.model, width, len(vocabulary), model_class)
+        model = untrained_model(recipe, width, vocabulary, model_class)
     if misfits := differences(_shapes(weights), _shapes(_tensors(model))):
         raise CapnbError(
             f"{weights_path} does not fit this {type(model).__name__} ({'; '.join(misfits[:3])})."
         )
     model.load_state_dict(weights, strict=False)  # a tied matrix is stored under one of its names
-    familiar = frozenset(description.get("familiar", ()))
     marks, digest = description.get("trained_on"), description.get("backbone_digest")
     trained_on = None if marks is None else frozenset(marks.split())
-    return SavedModel(model.eval(), recipe, vocabulary, width, familiar, trained_on, digest, folder)
+    return SavedModel(model.eval(), recipe, vocabulary, width, trained_on, digest, folder)
 
 
 def _read_weights(path: Path) -> tuple[dict[str, Tensor], str]:
@@ -126,7 +137,9 @@ def _read_weights(path: Path) -> tuple[dict[str, Tensor], str]:
 
 
 def _tensors(model: CaptionModel) -> dict[str, Tensor]:
-    return dict(model.named_parameters()) | dict(model.named_buffers())
+    stored = model.state_dict().keys()  # it leaves out the buffers that are computed on loading
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    return dict(model.named_parameters()) | buffers
 
 
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:

@@ -49,7 +49,7 @@ def seen_by(saved: SavedModel, dataset: Dataset) -> frozenset[str]:
 
 def split_as_begun(dataset: Dataset, folder: Path | None) -> Dataset | None:
     """If an earlier release began the run in `folder` on this data, the split that it made."""
-    if folder is None or not (run := RunFolder(folder)).is_of_an_earlier_release:
+    if folder is None or not (run := RunFolder(folder)).began_before(3):
         return None
     recipe, inputs = run.start()["recipe"], run.start()["inputs"]
     imported = recipe["backbone"]["library"] == "imported"

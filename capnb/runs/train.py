@@ -1,5 +1,6 @@
 """A training run, from a recipe to a saved model. Nothing here can reach the test split."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,8 +13,8 @@ from capnb.errors import CapnbError, warn
 from capnb.features.text_models import VocabularyEmbedder
 from capnb.files import PathLike
 from capnb.metrics import CiderD, broken_ending_rate
-from capnb.metrics.reward import CustomReward, Reward, RewardFunction
-from capnb.models import ModelClass, build_model
+from capnb.metrics.reward import CustomReward, GroundedReward, Reward, RewardFunction
+from capnb.models import CaptionModel, ModelClass, OpenVocabulary, build_model
 from capnb.models.interface import name_of
 from capnb.progress import note
 from capnb.recipe import Recipe, load_recipe
@@ -21,8 +22,9 @@ from capnb.runs.evaluation import caption_all
 from capnb.runs.folder import RunFolder
 from capnb.runs.loop import Supervisor, explained_if_out_of_memory, require_room_for
 from capnb.runs.model_files import SavedModel, load_model, save_model
-from capnb.runs.preparation import ExampleSplit, Prepared, first_model, prepare, resolve
+from capnb.runs.preparation import ExampleSplit, Prepared, first_model, prepare
 from capnb.runs.provenance import reward_digest
+from capnb.runs.stages import first_stage, resolve
 from capnb.runtime import Runtime
 from capnb.training import MeanTeacher, Trainer
 from capnb.training.distillation import BeamDistillation
@@ -45,12 +47,17 @@ def train(
 ) -> History:
     """Train, or go on training, in the folder `out`, which then holds the best model.
 
+    If the recipe starts from a stage that is missing, that is trained first, in a folder in `out`.
     `model` is a subclass of `CaptionModel`, to train in place of the recipe's model. `reward` takes
     B examples and B lists of K captions, and returns (B, K) numbers for SCST in place of CIDEr-D;
     the folder then holds the last model, since the best CIDEr is not what was asked for.
     """
-    run = RunFolder(out)
-    recipe, start = resolve(load_recipe(recipe), model, run)
+    run, recipe = RunFolder(out), load_recipe(recipe)
+    if run.state == "new" and (stage := first_stage(recipe, run)):
+        run.check(recipe)  # a folder that is taken is refused now, and not after the first stage
+        note(f"First stage: {stage.folder.name}, in {stage.folder}.")
+        train(stage.recipe, dataset, stage.folder, device, watch, model=model)
+    recipe, start = resolve(recipe, model, run)
     run.check(recipe)
     runtime = run.runtime(recipe, device)
     _check_request(recipe, model, reward, runtime)  # all before the slow part
@@ -79,7 +86,7 @@ def fit(
     saved = first_model(recipe, data, start, model)
     online = saved.model.to(runtime.device)
     teacher = MeanTeacher(online, recipe.teacher) if recipe.teacher else None
-    objective = _objective(recipe, data, reward, runtime)
+    objective = _objective(recipe, data, online, reward, runtime)
     trainer = Trainer(online, objective, recipe.train, runtime, teacher)
     loop = Loop(trainer, data.train, recipe.seed)
     loop.history.keeps_last = keeps_last
@@ -112,7 +119,11 @@ def _check_request(
 
 
 def _objective(
-    recipe: Recipe, data: Prepared, function: RewardFunction | None, runtime: Runtime
+    recipe: Recipe,
+    data: Prepared,
+    model: CaptionModel,
+    function: RewardFunction | None,
+    runtime: Runtime,
 ) -> Objective:
     if recipe.train.objective == "xe":
         return CrossEntropy(recipe.train)
@@ -121,6 +132,8 @@ def _objective(
         reward = CustomReward(function, data.train.examples, data.vocabulary)
     else:
         reward = Reward(data.train.references(), data.vocabulary, recipe.scst.reward_end)
+        if recipe.naming and recipe.naming.penalty and isinstance(model, OpenVocabulary):
+            reward = GroundedReward(reward, model, data.train, recipe.naming.penalty)
     distillation = None
     if recipe.teacher and recipe.teacher.weight:
         distillation = BeamDistillation(recipe.teacher.pairing)
@@ -195,6 +208,8 @@ class Selection:
 
     def _score(self, saved: SavedModel) -> tuple[float, list[str]]:
         runtime = self.trainer.runtime
+        if saved.recipe.naming:  # a captioner turns guidance on, which training must not have
+            saved = replace(saved, model=copy.deepcopy(saved.model))
         captioner = Captioner(saved, runtime.device, runtime.precision)
         captions = [*caption_all(captioner, self.val.examples, self.val.features, runtime).values()]
         scores = self.cider(range(len(captions)), [split_words(c) for c in captions])

@@ -261,14 +261,12 @@ class DecodeSettings(Settings):
 
 
 class NamingSettings(Settings):
-    confidence: Annotated[float, Field(ge=0, le=1)] = 0.85
-    """How probable the new names must be, together, before the best of them is asked for."""
-    examples_per_name: Count = 6
-    """The most training pictures on which one name is hidden behind the placeholder."""
-    familiar_uses: Count = 15
-    """A name is not new if the training captions use it this often."""
-    familiar_pictures: Count = 2
-    """Nor if it is SigLIP's first choice for this many training pictures."""
+    hidden: Fraction = 0.4
+    """Share of the names that a training picture must say without their learned vectors."""
+    guidance: Annotated[float, Field(ge=0, le=10)] = 0.3
+    """Extra weight of SigLIP's evidence in captioning. At 0 the network decides as it trained."""
+    penalty: Weight = 0.0
+    """What SCST's reward loses for each name that neither the references nor SigLIP support."""
 
 
 class SearchSettings(Settings):

@@ -21,6 +21,7 @@ MEASUREMENTS = {
     "picture-agreement": agreement.of_pictures,
     "published": audit.against_published,
     "naming": naming.gains_and_costs,
+    "naming-people": naming.nouns_for_people,
     "onward-audit": audit.every_system,
     "onward-rewards": rewards.compare_rewards,
     "onward-language-model": language_model.train_and_caption,

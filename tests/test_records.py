@@ -69,7 +69,7 @@ def test_a_shipped_model_writes_its_recorded_captions_from_the_photographs(name,
 
 def test_every_experiment_has_a_valid_recipe_and_every_claim_its_experiments():
     known = experiments()
-    assert all(e.command()[0] == ("make" if e.unpaired else "capnb") for e in known.values())
+    assert all(e.command()[0] == "capnb" for e in known.values())
     assert set(record_names()) - known.keys() == KEPT_FROM_EARLIER_RECIPES
     assert known.keys() <= set(record_names())
     for claim in recorded.claims().values():

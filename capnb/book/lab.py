@@ -73,6 +73,7 @@ class Lab:
         shared = {"backbone": camel.backbone.model_dump(), "text.tokens": camel.text.tokens}
         asked = {k: v for k, v in self._changes.items() if recipe.search or "search." not in k}
         changes = (self._settings["brief"] if brief else {}) | (changes or {}) | asked
+        changes = {"naming": None} | changes  # the chapters look inside the papers' own networks
         return load_recipe(recipe, changes if recipe.start_from else shared | changes)
 
     def features(self, examples: Sequence[Example]) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ from capnb.metrics.scores import cider_each
 from capnb.runtime import Runtime
 from experiments.plan import Job, Row
 
-OURS = ("camel-coco6k-xe", "camel-coco6k-text", "camel-coco6k")
+OURS = ("camel-coco6k-xe", "camel-coco6k")
 GENDER_WORDS = {
     "male": set("man men boy boys guy guys male males gentleman gentlemen".split()),
     "female": set("woman women girl girls lady ladies female females".split()),

@@ -1,100 +1,99 @@
-"""What naming gains and costs: the default model without it, with a word swapped, and as is."""
+"""What the default model's open vocabulary gains and costs, and which nouns it says of people."""
 
-import re
+import runpy
+from collections import Counter
 from collections.abc import Sequence
-
-import numpy as np
+from statistics import fmean
 
 import capnb
-from capnb.features import extract_features
-from capnb.features.names import ONE
-from capnb.metrics import cider_each
-from experiments.audit import header
+from capnb.captioner import DEFAULT_MODEL
+from capnb.features import Features, extract_features
+from capnb.files import read_json
+from capnb.metrics.objects import objects_in
+from capnb.runs.evaluation import caption_all
+from capnb.runtime import Runtime
+from experiments.audit import header, measure
 from experiments.captioners import names_its_subject
-from experiments.plan import Job, Row
+from experiments.plan import Job, Row, experiments
 
-CONFIDENCES = (0.0, 0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98)
-Written = dict[str, list[str]]  # for each way, a caption of each photograph
-
-
-def swap(caption: str, chances: np.ndarray, captioner: capnb.Captioner) -> str:
-    """Put the best name in place of the caption's noun that SigLIP finds likeliest."""
-    assert captioner.names
-    names = captioner.names.names
-    best = names[chances.argmax()]
-    if best.kind == "role":
-        return " ".join(best.fill(caption.split()))
-    for name in (names[number] for number in np.argsort(-chances)):
-        if name.singular in caption and ONE in (hidden := name.hide(caption)):
-            return " ".join(filter(None, best.fill(hidden.split())))
-    return caption
+GUIDANCES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5)
+PEOPLE = 1000
 
 
-def three_ways(captioner: capnb.Captioner, features: Sequence[np.ndarray]) -> tuple[Written, Row]:
-    """Each way's captions if it were always used, and what SigLIP says of each photograph."""
-    assert captioner.names and captioner.recipe.naming
-    names, recipe = captioner.names, captioner.recipe
-    chances = names.probabilities(features)
-    written = {}
-    for way, confidence in (("none", 1.0), ("placeholder", 0.0)):
-        captioner.recipe = recipe.replace(naming=recipe.naming.replace(confidence=confidence))
-        batches = (features[i : i + 50] for i in range(0, len(features), 50))
-        written[way] = [text for batch in batches for text in captioner.caption_features(batch)]
-    captioner.recipe = recipe
-    written["swap"] = [
-        swap(*pair, captioner) for pair in zip(written["none"], chances, strict=True)
-    ]
-    best, novelty = names.best_new(features, captioner.familiar)
-    return written, {"names": [names.names[n].singular for n in best], "novelty": novelty}
+def captions_of(captioner: capnb.Captioner, features: Features) -> dict[str, str]:
+    return caption_all(captioner, features.examples, features, Runtime())
+
+
+def added_nouns(caption: str, captioner: capnb.Captioner) -> list[str]:
+    """Its words that have no learned vector, since the training captions hardly use them."""
+    vocabulary = captioner.vocabulary
+    return [vocabulary.tokens[i] for i in vocabulary.encode(caption) if i >= vocabulary.learned]
 
 
 def gains_and_costs(job: Job) -> Row:
-    captioner = capnb.load_captioner()
-    assert captioner.recipe.naming
-    shipped, record = captioner.recipe.naming.confidence, header(job)
-    groups = {split: job.coco6k.split(split) for split in ("val", "test")}
-    for group, examples in (groups | {"unfamiliar": job.unfamiliar}).items():
-        features = extract_features(examples, captioner.recipe.backbone).load(examples)
-        written, said = three_ways(captioner, features)
-        rows = []
-        for way in ("none", "swap", "placeholder"):
-            for confidence in (
-                CONFIDENCES if way == "placeholder" and group != "test" else [shipped]
-            ):
-                captions = np.where(said["novelty"] > confidence, written[way], written["none"])
-                row = measure(captions.tolist(), written["none"], said["names"], examples, group)
-                rows.append({"way": way, "confidence": confidence} | row)
-        asked = said["novelty"] > shipped
-        each = []
-        for i in (i for i in range(len(examples)) if asked[i] or group == "unfamiliar"):
-            row = {way: written[way if asked[i] else "none"][i] for way in written}
-            row |= {"id": examples[i].id, "name": said["names"][i], "asked": bool(asked[i])}
-            each.append(
-                row | {"subject": examples[i].captions[0]} if group == "unfamiliar" else row
+    """Both stages at each guidance. The test split is read only at the shipped setting."""
+    shipped, everyday = capnb.load_captioner(), job.beside_coco("everyday")
+    assert shipped.recipe.naming
+    guidance, faults = (
+        shipped.recipe.naming.guidance,
+        runpy.run_path(everyday / "check.py")["faults"],
+    )
+    labels = read_json(everyday / "labels.json")
+    groups = {
+        "everyday": [capnb.Example(file, everyday / file, (), None) for file in labels],
+        "unfamiliar": job.unfamiliar,
+        "val": job.coco6k.split("val"),
+    }
+    features = {g: extract_features(some, shipped.recipe.backbone) for g, some in groups.items()}
+    stage = experiments()[f"{DEFAULT_MODEL}-xe"]
+    capnb.train(stage.load(), job.coco6k, stage.out)  # at once, if it is there
+    rows, shown = [], {}
+    for name, captioner in {
+        stage.name: capnb.load_captioner(stage.out),
+        DEFAULT_MODEL: shipped,
+    }.items():
+        for captioner.model.guidance in sorted({*GUIDANCES, guidance}):
+            written = {group: captions_of(captioner, features[group]) for group in groups}
+            true = {id: not faults(text, labels[id]) for id, text in written["everyday"].items()}
+            named = {
+                e.id: names_its_subject(written["unfamiliar"][e.id], e.captions)
+                for e in job.unfamiliar
+            }
+            val = measure(written["val"], job.coco6k.references("val"))
+            rows.append(
+                {"model": name, "guidance": captioner.model.guidance}
+                | {"true": sum(true.values()), "named": sum(named.values())}
+                | {"words": round(fmean(len(t.split()) for t in written["everyday"].values()), 2)}
+                | {"val_CIDEr": val["CIDEr"], "val_inventing": val["inventing"]}
             )
-        record[group] = {"photographs": len(examples), "rows": rows, "captions": each}
-        if group == "unfamiliar":
-            subjects = (example.captions for example in examples)
-            record[group]["zero_shot"] = sum(map(names_its_subject, said["names"], subjects))
-    return record
+            if captioner is shipped and captioner.model.guidance == guidance:
+                subjects = {id: label["subject"][0] for id, label in labels.items()}
+                shown["everyday"] = _listed(written["everyday"], subjects, true)
+                subjects = {example.id: example.captions[0] for example in job.unfamiliar}
+                shown["unfamiliar"] = _listed(written["unfamiliar"], subjects, named)
+    sizes = {group: len(examples) for group, examples in groups.items()}
+    return header(job) | {"guidance": guidance, "photographs": sizes, "rows": rows} | shown
 
 
-def measure(
-    captions: list[str],
-    plain: list[str],
-    names: list[str],
-    examples: list[capnb.Example],
-    group: str,
-) -> Row:
-    references = [example.captions for example in examples]
-    if group == "unfamiliar":
-        return {"named": sum(map(names_its_subject, captions, references))}
-    changed = [
-        i for i, caption in enumerate(captions) if caption != plain[i] and names[i] in caption
+def _listed(captions: dict[str, str], subjects: dict[str, str], passed: dict[str, bool]) -> list:
+    return [
+        {"id": id, "subject": subjects[id], "caption": text, "passed": passed[id]}
+        for id, text in captions.items()
     ]
-    said = [re.search(rf"\b{names[i]}", " ".join(references[i]), re.I) for i in changed]
-    return {
-        "CIDEr": round(float(cider_each(captions, references).mean()), 2),
-        "new_names": len(changed),
-        "in_no_reference": said.count(None),
+
+
+def is_of_people(references: Sequence[str]) -> bool:
+    return sum("person" in objects_in(text) for text in references) >= 3
+
+
+def nouns_for_people(job: Job) -> Row:
+    """Every added noun in the captions of Flickr8k's first photographs of people, to be read."""
+    captioner = capnb.load_captioner()
+    examples = [e for e in job.flickr8k.split("train") if is_of_people(e.captions)][:PEOPLE]
+    captions = captions_of(captioner, extract_features(examples, captioner.recipe.backbone))
+    added = {id: added_nouns(text, captioner) for id, text in captions.items()}
+    return header(job) | {
+        "photographs": len(captions),
+        "nouns": dict(Counter(noun for nouns in added.values() for noun in nouns).most_common()),
+        "captions": {id: captions[id] for id, nouns in added.items() if nouns},
     }

@@ -40,11 +40,14 @@ class Job:
     def coco6k(self) -> Dataset:
         return load_coco6k(self.coco_folder)
 
+    def beside_coco(self, name: str) -> Path:
+        return (self.coco_folder or Path()).resolve().parent / name
+
     @cached_property
     def unfamiliar(self) -> list[Example]:
         """Photographs of things that coco6k's captions seldom or never name, from the folder
         `unfamiliar` beside COCO's. An example's captions are the words that count as its name."""
-        folder = (self.coco_folder or Path()).resolve().parent / "unfamiliar"
+        folder = self.beside_coco("unfamiliar")
         subjects = read_json(folder / "subjects.json")  # {file name: [word, ...]}
         return [
             Example(file, folder / file, tuple(names), None) for file, names in subjects.items()
@@ -62,7 +65,6 @@ class Experiment:
     after: str | None = None
     folder: str | None = None
     ship: bool = False
-    unpaired: dict[str, int] = field(default_factory=dict)
 
     @property
     def out(self) -> Path:
@@ -82,13 +84,10 @@ class Experiment:
         return changes
 
     def load(self) -> Recipe:
-        beside = Path(__file__).with_name(self.recipe)
-        return load_recipe(beside if beside.is_file() else self.recipe, self.changes())
+        return load_recipe(self.recipe, self.changes())
 
     def command(self) -> list[str]:
         """The command that does the same work."""
-        if self.unpaired:
-            return ["make", "results", f"ONLY={self.name}"]
         job = "evaluate" if self.members else "search" if self.load().search else "train"
         words = ["capnb", job, self.recipe or self.members[0], "--data", self.data]
         words += ["--out", self.out.as_posix()]

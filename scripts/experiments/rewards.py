@@ -53,7 +53,9 @@ def compare_rewards(job: Job) -> Row:
     rows, shown, scores = {}, {}, {}
     for name, folder in folders.items():
         captioner = capnb.load_captioner(folder)
-        texts = captioner.caption_features(extract_features(test, captioner.recipe.backbone))
+        texts = captioner.caption_features(
+            extract_features(test, captioner.recipe.backbone).load(test)
+        )
         captions = {example.id: text for example, text in zip(test, texts, strict=True)}
         shown[name] = [captions[example.id] for example in sample]
         scores[name] = scorer.score_each(list(map(picture_of, sample)), shown[name])[scorer.name]

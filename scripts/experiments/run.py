@@ -14,7 +14,6 @@ from capnb.runs.evaluation import evaluate
 from capnb.runs.search import SearchResult, search_cell
 from capnb.runs.train import train
 from experiments.plan import RUNS, Experiment, experiments, random_cell
-from experiments.unpaired import train_with_unpaired
 
 RANDOM_CELLS = 6
 CURVE_POINTS = 30
@@ -24,8 +23,6 @@ def run_experiment(experiment: Experiment, dataset: Dataset) -> None:
     """The record appears whole or not at all, so an experiment that was stopped is run again."""
     staging, extra = RUNS / ".records" / experiment.name, dict[str, Any]()
     model: Path | list[str] = experiment.out
-    if experiment.unpaired:
-        extra["unpaired"] = experiment.unpaired
     if experiment.members:
         model = experiment.members
         validation = evaluate(model, dataset, split="val", meteor=False)
@@ -55,10 +52,7 @@ def train_in_turn(experiment: Experiment, dataset: Dataset) -> None:
     """Its earlier stages first. A finished one is not trained again."""
     if experiment.after:
         train_in_turn(experiments()[experiment.after], dataset)
-    if experiment.unpaired:
-        train_with_unpaired(experiment.load(), dataset, experiment.out, **experiment.unpaired)
-    else:
-        train(experiment.load(), dataset, experiment.out)
+    train(experiment.load(), dataset, experiment.out)
 
 
 def pack(folder: Path) -> None:

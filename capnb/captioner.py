@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "camel-coco6k"
 MAX_SAMPLES = 1000
-CAUTION = "This model is small, and its captions can be wrong."
 ImageFeatures = Sequence[np.ndarray]  # a (regions, width) array for each image
 
 
@@ -111,9 +110,7 @@ class Captioner:
         if self.recipe.backbone.library in ("detr", "imported"):
             raise CapnbError("This model reads detected regions, so its attention has no grid.")
         ids = [token for token in tokens[0, 0].tolist() if token > END]
-        words = [self.vocabulary.decode([token]) for token in ids]
-        if not self.vocabulary.is_bpe:
-            words = self.vocabulary.words(ids)
+        words = self.vocabulary.words(ids)
         shown = {i: word for i, word in enumerate(words) if word}
         weights = maps["attention"][0, 0, [*shown]].float().mean(dim=(1, 2))  # (words, N)
         caption, cropped = self.vocabulary.decode(ids), self.recipe.backbone.resize == "crop"
@@ -187,8 +184,7 @@ class Captioner:
             features = self.backbone(batch)
             for image, what in zip(batch, map(self.no_scene, features), strict=True):
                 if what:
-                    which = image if isinstance(image, str | os.PathLike) else "A picture"
-                    warn(f"{which} looks like a {what}, so it has no scene to caption.")
+                    warn(f"{_name_of(image)} looks like a {what}, so it has no scene to caption.")
             yield features
 
     def _checked(self, found: Captions) -> Captions:
@@ -198,6 +194,11 @@ class Captioner:
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:
         return autocast(self.device, self.precision)
+
+
+def _name_of(image: ImageLike) -> object:
+    is_path = isinstance(image, str | os.PathLike)
+    return image if is_path else getattr(image, "filename", None) or "A picture"
 
 
 def _check_count(what: str, value: int, most: int) -> None:

@@ -3,6 +3,8 @@
 import re
 import warnings
 
+CAUTION = "The model is small, and its captions can be wrong."  # shown wherever captions are
+
 
 def printable(text: object) -> str:
     """A terminal obeys the control characters in a file's name, so they are spelled out."""

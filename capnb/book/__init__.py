@@ -13,8 +13,9 @@ from capnb.book.display import (
 )
 from capnb.book.exercises import check_answer, expect, expect_that
 from capnb.book.lab import Lab, Run, begin
+from capnb.errors import CAUTION
 
 __all__ = [
-    "CREDIT", "LIVE", "PAPER", "RECORDED", "Lab", "Run", "begin", "check_answer", "expect",
-    "expect_that", "photos", "show_captions", "show_figure", "show_source", "table",
+    "CAUTION", "CREDIT", "LIVE", "PAPER", "RECORDED", "Lab", "Run", "begin", "check_answer",
+    "expect", "expect_that", "photos", "show_captions", "show_figure", "show_source", "table",
 ]  # fmt: skip

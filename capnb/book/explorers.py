@@ -6,6 +6,7 @@ Each starts as a plain table or picture, which is what GitHub and an untrusted n
 import base64
 import itertools
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from pathlib import Path
@@ -22,7 +23,7 @@ from capnb.captioner import Captioner
 from capnb.data import END, PAD, split_words
 from capnb.data.images import MAX_IMAGE_BYTES, ImageLike, data_uri, load_image
 from capnb.decoding import attention_maps, beam_search, greedy
-from capnb.errors import CapnbError
+from capnb.errors import CAUTION, CapnbError, CapnbWarning
 from capnb.metrics import Rarity, earnings
 from capnb.models import Regions
 from capnb.runs.figures import encoded
@@ -51,6 +52,11 @@ def _words(captioner: Captioner, tokens: torch.Tensor) -> list[str]:
     return ["<end>" if t == END else captioner.vocabulary.decode([t]) for t in tokens.tolist()]
 
 
+def _caption_words(captioner: Captioner, tokens: torch.Tensor) -> list[str]:
+    """As `_words`, for the tokens of one caption in their order, so that "an" is put back."""
+    return captioner.vocabulary.words(tokens.tolist()) + ["<end>"] * (END in tokens)
+
+
 def gallery(captioners: Mapping[str, Captioner], photos: Row, text: str) -> None:
     """Each model's finished beams for each photograph. The first is its caption."""
     images, beams = list(photos.values()), {}
@@ -59,7 +65,12 @@ def gallery(captioners: Mapping[str, Captioner], photos: Row, text: str) -> None
         beams[name] = [[candidate.text for candidate in best] for best in found]
     tiles = {name: data_uri(image, 280, square=True) for name, image in photos.items()}
     firsts = {name: [best[0] for best in found] for name, found in beams.items()}
-    _show("gallery", {"photos": tiles, "beams": beams}, html_cards(images, firsts), text)
+    _show(
+        "gallery",
+        {"photos": tiles, "beams": beams},
+        html_cards(images, firsts),
+        f"{text} {CAUTION}",
+    )
 
 
 @torch.no_grad()
@@ -70,11 +81,12 @@ def attention(captioner: Captioner, images: Images, text: str) -> None:
         tokens = tokens[tokens != PAD]
         maps = attention_maps(model, captioner.encode([features]), tokens[None, None])
         shares = model.memory_share(Regions.stack([features]).to(captioner.device))
-        picture = {"image": data_uri(image, 280, square=True), "words": _words(captioner, tokens)}
+        words = _caption_words(captioner, tokens)
+        picture = {"image": data_uri(image, 280, square=True), "words": words}
         memory = {} if shares is None else {"memory": shares[0].mean(dim=-1)}
         pictures.append({**picture, **memory, **{name: each[0, 0] for name, each in maps.items()}})
     captions = [" ".join(picture["words"]) for picture in pictures]
-    _show("attention", pictures, html_cards(images, {"": captions}), text)
+    _show("attention", pictures, html_cards(images, {"": captions}), f"{text} {CAUTION}")
 
 
 def beam_tree(captioner: Captioner, image: ImageLike, text: str, sizes: Any = (3, 1, 2, 4)) -> None:
@@ -91,7 +103,7 @@ def beam_tree(captioner: Captioner, image: ImageLike, text: str, sizes: Any = (3
         caption = captioner.vocabulary.decode(found.tokens[0, 0].tolist())
         rows.append({"beams": size, "best caption": caption, "log p": float(found.log_probs[0, 0])})
     plain = greedy(model, state, limit)
-    words = _words(captioner, plain.tokens[plain.tokens != PAD])
+    words = _caption_words(captioner, plain.tokens[plain.tokens != PAD])
     data = {"image": data_uri(image), "searches": searches, "first": sizes[0]}
     data["greedy"] = {"words": words, "score": plain.log_probs[0, 0]}
     _show("beam", data, html_cards([image], {}) + html_table(rows, 2), text)
@@ -181,7 +193,11 @@ def caption_demo(captioners: Mapping[str, Captioner]) -> None:
 
     def answer(photo: str | bytearray, beam_size: int) -> str:
         shown = [photos()[photo] if isinstance(photo, str) else load_image(bytes(photo))]
-        return html_cards(shown, {k: c.caption(shown, beam_size) for k, c in captioners.items()})
+        with warnings.catch_warnings(record=True) as raised:  # a widget has nowhere to print them
+            warnings.simplefilter("always", CapnbWarning)
+            captions = {name: one.caption(shown, beam_size) for name, one in captioners.items()}
+        notes = [str(one.message) for one in raised if one.category is CapnbWarning]
+        return html_cards(shown, captions) + f"<p>{escape(' '.join([*{*notes}, CAUTION]))}</p>"
 
     menus = {"Photo": (list(photos()), "camera"), "Beam size": (list(range(1, 11)), 3)}
     Panel(menus=menus, upload_limit=MAX_IMAGE_BYTES).show(answer)

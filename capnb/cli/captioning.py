@@ -13,7 +13,7 @@ import capnb
 from capnb.cli import complain
 from capnb.cli.commands import dataset_of, print_result, tab_separated
 from capnb.data.images import find_images, load_image
-from capnb.errors import CapnbError
+from capnb.errors import CAUTION, CapnbError
 from capnb.files import MARK, atomic_writer, check_ours
 from capnb.metrics.results import write_results
 from capnb.progress import note
@@ -43,6 +43,7 @@ def caption(options: Namespace) -> int:
         for path in paths[first : first + BATCH]:
             try:
                 pictures[path] = load_image(path)
+                pictures[path].filename = str(path)  # type: ignore[attr-defined]  # for warnings
             except CapnbError as error:
                 complain(error)
                 failed = True
@@ -57,6 +58,7 @@ def caption(options: Namespace) -> int:
             print_result(
                 json.dumps({"image": str(path)} | row) if options.json else _plain(path, row)
             )
+    note(CAUTION)
     return int(failed)
 
 

@@ -127,8 +127,9 @@ class Vocabulary:
         return tokens
 
     def words(self, ids: Iterable[int]) -> list[str]:
-        """The token of each id that stands for text, with "an" where English has it."""
-        tokens = [self.tokens[i] for i in ids if i > END or i == UNKNOWN]
+        """The text of each id that has any, with "an" where English has it."""
+        ids = [i for i in ids if i > END or i == UNKNOWN]
+        tokens = [self.decode([i]) if self.is_bpe else self.tokens[i] for i in ids]
         pairs = itertools.pairwise([*tokens, ""])
         return ["an" if one == "a" and after in self.after_an else one for one, after in pairs]
 
@@ -138,9 +139,9 @@ class Vocabulary:
         return ids[:max_length] if max_length and len(ids) > max_length else [*ids, END]
 
     def decode(self, ids: Iterable[int]) -> str:
-        tokens = self.words(ids)
         if not self.is_bpe:
-            return join_words(tokens)
+            return join_words(self.words(ids))
+        tokens = [self.tokens[i] for i in ids if i > END or i == UNKNOWN]
         raw = "".join(tokens).translate(_BYTE_OF).encode("latin-1")
         # A token may hold part of a character, and a caption may stop before the rest.
         text = raw.decode(errors="ignore").replace(_WORD_END, " ").strip()

@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image, ImageOps
 
+from capnb.errors import CAUTION
+
 Rows = Sequence[Mapping[str, Any]]
 Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 COLUMNS, PANEL_INCHES, PANEL_PIXELS = 4, 1.8, 320
@@ -76,8 +78,9 @@ def attention_figure(
     picture = ImageOps.fit(picture, frame) if cropped else ImageOps.contain(picture, frame)
     side, rows = math.isqrt(weights.shape[1]), math.ceil((len(words) + 1) / COLUMNS)
     height = PANEL_INCHES * picture.height / max(picture.size) + 0.35  # and room for the word
-    figure = NotebookFigure((COLUMNS * PANEL_INCHES, rows * height + 0.5), layout="constrained")
+    figure = NotebookFigure((COLUMNS * PANEL_INCHES, rows * height + 0.75), layout="constrained")
     figure.suptitle(textwrap.fill(caption, 70), parse_math=False)
+    figure.supxlabel(CAUTION, fontsize="small", color="dimgray")
     panels = figure.subplots(rows, COLUMNS, squeeze=False).ravel()
     for panel in panels:
         panel.set_axis_off()

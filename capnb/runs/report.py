@@ -12,7 +12,7 @@ import jinja2
 from capnb.captioner import load_captioner
 from capnb.data import Dataset, Example, split_words
 from capnb.data.images import data_uri
-from capnb.errors import CapnbError
+from capnb.errors import CAUTION, CapnbError
 from capnb.files import MARK, PathLike, check_ours, file_digest, write_bytes
 from capnb.metrics import compare, score_images, score_intervals
 from capnb.metrics.scores import habits
@@ -73,6 +73,7 @@ def report(
         data=dataset.name,
         split=split,
         pictures=len(ids),
+        caution=CAUTION,
         started_from=Path(captioner.recipe.start_from or "").name,
         start=bool(start),
         curves=encoded(curves_figure(history.train, history.validation, width=8)),

@@ -39,7 +39,8 @@ def test_shards_and_single_archives_read_as_their_files_do(tmp_path, suffix):
         write(tmp_path / "shards", files | {f"{i}_stats.json": '{"count": 3, "successes": 3}'})
     for path in (tmp_path / "shards", tmp_path / f"all{suffix}"):
         dataset = load(path)
-        assert (dataset.name, dataset.digest(), dataset.problems) == (path.name, clean.digest(), {})
+        assert (dataset.name, dataset.digest()) == (path.name, clean.digest())
+        assert all(name.endswith(".json") for some in dataset.problems.values() for name in some)
         assert [e.image.read_text() for e in dataset.examples] == list(TRUTH)
 
 
@@ -84,6 +85,22 @@ def test_a_path_may_begin_with_the_archives_name(tmp_path):
     write(tmp_path, {f"{name}.zip": packed({"1.jpg": name}) for name in "ab"})
     dataset = load(write(tmp_path, {"c.csv": "b/1.jpg,bee\na/1.jpg,ay"}))
     assert [example.image.read_text() for example in dataset.examples] == ["b", "a"]
+
+
+def test_a_tar_is_unpacked_by_a_python_that_has_no_filters(tmp_path, monkeypatch):
+    """Debian 12's Python 3.11.2 is one."""
+    extractall = tarfile.TarFile.extractall
+
+    def as_it_was(self, path=".", members=None, *, numeric_owner=False):
+        extractall(self, path, members, numeric_owner=numeric_owner)
+
+    monkeypatch.setattr(tarfile.TarFile, "extractall", as_it_was)
+    monkeypatch.delattr(tarfile, "data_filter", raising=False)
+    # A newer Python would fall back on the filter that was just taken away.
+    monkeypatch.setattr(
+        tarfile.TarFile, "_get_filter_function", lambda *_: lambda member, _: member, False
+    )
+    assert by_file(load(write(tmp_path, {"a.tar": packed(shard(range(6)), ".tar")}))) == TRUTH
 
 
 def test_a_changed_archive_is_unpacked_again(tmp_path):

@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capnb import CapnbError
-from capnb.data.fields import FLAGGED
-from capnb.data.tables import flatten
+from capnb.data.fields import FLAGGED, flatten
 
 
 def table(rows, separator=","):
@@ -28,9 +27,11 @@ SPELLINGS = {
     "JSON": json.dumps,
     "indented JSON": lambda items: json.dumps(items, indent=1, ensure_ascii=False),
     "Python": repr,
+    "NumPy printed": lambda items: str(np.array(items, object)),
+}
+OTHER_SPELLINGS = {
     "tuple": lambda items: repr(tuple(items)),
     "bytes": lambda items: repr([item.encode() for item in items]),
-    "NumPy printed": lambda items: str(np.array(items, object)),
     "NumPy": lambda items: repr(np.array(items)),
     "NumPy objects": lambda items: repr(np.array(items, object)),
     "NumPy strings": lambda items: repr(list(np.array(items))),
@@ -52,6 +53,16 @@ def test_a_printed_list_is_read_back(spelling, items):
     assert flatten(SPELLINGS[spelling](items)) == {"": items}
 
 
+@pytest.mark.parametrize("spelling", OTHER_SPELLINGS)
+@pytest.mark.parametrize("items", [["A dog"], ["A dog", "A dog's bone"]])
+def test_other_printed_lists_are_left_to_the_users_own_code(tmp_path, spelling, items):
+    write(
+        tmp_path, {"c.csv": table([("image", "raw"), ("a.jpg", OTHER_SPELLINGS[spelling](items))])}
+    )
+    with pytest.raises(CapnbError, match="(?s)line 2: .*is a list.*Dataset.from_records"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize(
     "caption", ["[Photo] A dog", '"Stop" sign', '("Stop")', "[sic]", "{x}", "c(1) of a form", "[§]"]
 )
@@ -68,7 +79,8 @@ def test_brackets_and_quotes_in_a_caption_stay(tmp_path, caption):
         ("['A dog', 'A c...", "line 1: .*cut short"),
         ("['A dog's bone', 'A cat']", "line 1: .*cut short"),
         ("['a', 'dog', 'runs']", "lists of words"),
-        ("[['a', 'dog'], ['a', 'cat']]", "lists of words"),
+        ("[['the', 'dog'], ['the', 'cat']]", "lists of words"),
+        ("['A dog', ...]", "line 1: .*cut short"),
     ],
 )
 def test_a_list_with_two_readings_is_refused(tmp_path, cell, message):
@@ -122,11 +134,9 @@ WITH_IDS = {
     "scorer.json": json.dumps(
         {id: [{"id": 1, "caption": text} for text in some] for id, some in BY_ID.items()}
     ),
-    "pairs.json": json.dumps(PAIRS),
     "wrapped.json": json.dumps({"v": "a", "data2": [{"image": i, "text": c} for i, c in PAIRS]}),
     "records.jsonl": lines({"key": int(id), "captions": some} for id, some in BY_ID.items()),
     "printed.jsonl": lines({"id": id, "captions": repr(some)} for id, some in BY_ID.items()),
-    "each.jsonl": lines({id: caption} for id, caption in PAIRS),
     "coco.json": json.dumps(
         {"annotations": [{"image_id": int(i), "caption": c} for i, c in PAIRS]}
     ),
@@ -140,11 +150,17 @@ def test_ids_without_an_extension(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "content", ["0,kite,A kite\n1,two goats,Goats", '{"kite": "A kite", "two goats": "Goats"}']
+    "content", ["kite,A kite\ntwo goats,Goats", '{"kite": "A kite", "two goats": "Goats"}']
 )
 def test_the_pictures_show_which_words_are_ids(tmp_path, content):
     write(tmp_path, {"c.txt": content, "kite.png": "k", "Two Goats.JPG": "g"})
     assert by_file(load(tmp_path)) == {"kite.png": ["A kite"], "Two Goats.JPG": ["Goats"]}
+
+
+@pytest.mark.parametrize("content", [json.dumps(PAIRS), lines({i: c} for i, c in PAIRS)])
+def test_json_that_names_no_fields_is_left_to_the_users_own_code(tmp_path, content):
+    with pytest.raises(CapnbError, match="Dataset.from_records"):
+        load(write(tmp_path, {"c.json": content}))
 
 
 def test_a_number_finds_its_zero_padded_picture(tmp_path):
@@ -156,7 +172,8 @@ def test_a_number_finds_its_zero_padded_picture(tmp_path):
 
 
 def test_records_under_a_splits_name(tmp_path):
-    splits = {s: [{"image": f"{s}1", "caption": "x"}] for s in ("train", "validation", "test")}
+    splits = {s: [{"image": f"{s}1", "caption": "x", "split": s}] for s in ("train", "validation")}
+    splits["test"] = [{"image": "test1", "caption": "x"}]
     found = load(write(tmp_path, {"c.json": json.dumps(splits)})).examples
     assert [example.split for example in found] == ["train", "val", "test"]
 
@@ -166,9 +183,7 @@ NOTES = [dict(zip(("caption", "is_precanned", "is_rejected"), row, strict=True))
 COLUMNS = {key: [note[key] for note in NOTES] for key in NOTES[0]}
 FLAGGING = {
     "coco.json": json.dumps({"annotations": [{"image_id": "a.jpg"} | note for note in NOTES]}),
-    "karpathy.json": json.dumps(
-        {"images": [{"filename": "a.jpg", "sentences": [{"raw": n["caption"]} | n for n in NOTES]}]}
-    ),
+    "karpathy.json": json.dumps({"images": [{"filename": "a.jpg", "sentences": NOTES}]}),
     "records.jsonl": lines({"image": "a.jpg"} | note for note in NOTES),
     "nested.jsonl": lines([{"image": "a.jpg", "captions": NOTES}]),
     "parallel.jsonl": lines([{"image": "a.jpg"} | COLUMNS]),

@@ -1,11 +1,9 @@
 """Forms that people's files really have: made up here, and as collected in CAPNB_TEST_DATA."""
 
-import csv
-import io
 import json
 
 import pytest
-from data_files import by_file, load, packed, write
+from data_files import by_file, load, table, workbook, write
 
 from capnb import CapnbError
 from capnb.cli import main
@@ -20,43 +18,11 @@ def records(make):
     return json.dumps([make(name, text) for name, text in PAIRS])
 
 
-def table(*rows):
-    csv.writer(text := io.StringIO()).writerows(rows)
-    return text.getvalue()
-
-
-def workbook(**sheets):
-    """The least that a spreadsheet program opens."""
-
-    def cell(value):
-        is_text = isinstance(value, str)
-        return (
-            f'<c t="inlineStr"><is><t>{value}</t></is></c>' if is_text else f"<c><v>{value}</v></c>"
-        )
-
-    names = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
-    kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
-    link = f'<Relationship Id="{{0}}" Type="{kind}/{{1}}" Target="{{2}}.xml"/>'.format
-    links = "".join(link(name, "worksheet", f"worksheets/{name}") for name in sheets)
-    root = link("a", "officeDocument", "xl/workbook")
-    files = {
-        "_rels/.rels": f"<Relationships>{root}</Relationships>",
-        "xl/workbook.xml": f"<workbook><sheets>{names}</sheets></workbook>",
-        "xl/_rels/workbook.xml.rels": f"<Relationships>{links}</Relationships>",
-    }
-    for name, rows in sheets.items():
-        body = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
-        files[f"xl/worksheets/{name}.xml"] = f"<worksheet><sheetData>{body}</sheetData></worksheet>"
-    return packed(files)
-
-
 def turns(speaker, content, *said):
     return [{speaker: who, content: what} for who, what in said]
 
 
 DATA = {
-    "label.json": records(lambda n, t: {"img": n, "prompt": ASK, "label": t}),
-    "output.csv": table(("instruction", "output", "file"), *((ASK, t, n) for n, t in PAIRS)),
     "class.csv": table(("image", "text", "label"), *((n, t, "thing") for n, t in PAIRS)),
     "llava.json": records(
         lambda n, t: {
@@ -116,7 +82,7 @@ def test_a_workbooks_numbers_are_ids_and_its_sheets_splits(tmp_path):
         load(write(tmp_path, {"c.xlsx": workbook(en=sheets["val"], fr=sheets["val"])}))
 
 
-BOTH = {"caption": "A plain one here.", "caption_fr": "Un hibou sur un poteau."}
+BOTH = {"caption": "A plain one here.", "text": "Un hibou sur un poteau."}
 TWO_READINGS = {
     "c.csv": table(("image", *BOTH), ("a.jpg", *BOTH.values())),
     "coco.json": json.dumps({"annotations": [{"image_id": "a.jpg"} | BOTH]}),
@@ -129,32 +95,36 @@ TWO_READINGS = {
 @pytest.mark.parametrize("name", TWO_READINGS)
 def test_two_plausible_fields_are_named_and_the_option_chooses(tmp_path, name):
     write(tmp_path, {name: TWO_READINGS[name], "a.jpg": "a"})
-    with pytest.raises(CapnbError, match="caption' and '.*caption_fr' .*--caption-column"):
+    with pytest.raises(CapnbError, match="caption' and '.*text' .*--caption-column"):
         load(tmp_path)
     for column, text in BOTH.items():
         assert by_file(load(tmp_path, caption_column=column)) == {"a.jpg": [text]}
 
 
 @pytest.mark.parametrize(
-    "names", [("text", "story"), ("caption", "answer"), ("caption", "captions")]
+    "names", [("prompt", "label"), ("instruction", "output"), ("caption", "captions")]
 )
-def test_an_instruction_is_not_taken_for_its_name(tmp_path, names):
+def test_an_instruction_and_its_answer_are_both_named(tmp_path, names):
     write(tmp_path, {"c.csv": table(("image", *names), *((n, ASK, t) for n, t in PAIRS))})
     with pytest.raises(CapnbError, match="'{}' and '{}'".format(*names)):
         load(tmp_path)
+    assert load(tmp_path, caption_column=names[1]).references() == TRUTH
 
 
-@pytest.mark.parametrize("join", [" | ", "|||", "; ", "\n"])
+@pytest.mark.parametrize("join", [" | ", "|||", " <sep> "])
 def test_joined_references_are_parted(tmp_path, join):
     rows = [(name, join.join([text, "It is seen by day."])) for name, text in PAIRS]
     write(tmp_path, {"c.csv": table(("image", "references"), *rows)})
     assert load(tmp_path).references() == {n: [text, "It is seen by day."] for n, text in PAIRS}
 
 
-def test_bars_in_a_column_of_single_captions_are_refused(tmp_path):
-    rows = [(name, f"{text} | It is seen by day.") for name, text in PAIRS]
-    with pytest.raises(CapnbError, match="the bars in 'caption'"):
-        load(write(tmp_path, {"c.csv": table(("image", "caption"), *rows)}))
+@pytest.mark.parametrize(
+    ("name", "join"), [("caption", " | "), ("captions", "; "), ("references", "\n"), ("gt", ",")]
+)
+def test_a_cell_that_may_hold_several_captions_is_refused(tmp_path, name, join):
+    rows = [(file, f"{text}{join}It is seen by day.") for file, text in PAIRS]
+    with pytest.raises(CapnbError, match=f"(?s){name}'.*one caption or several.*from_records"):
+        load(write(tmp_path, {"c.csv": table(("image", name), *rows)}))
 
 
 GUESS = {name: f"my guess at {name[:3]}" for name in TRUTH}
@@ -166,9 +136,7 @@ RESULTS = {
     "a running id": records(
         lambda n, t: {"image_id": int(n == "owl.png"), "file_name": f"x/{n}", "caption": GUESS[n]}
     ),
-    "a time": records(
-        lambda n, t: {"image": n, "caption": GUESS[n], "generated": "Mon 5 Jan 2026 10:00 UTC"}
-    ),
+    "a time": records(lambda n, t: {"image": n, "caption": GUESS[n], "generated": 1767607200}),
     "a file under any name": records(
         lambda n, t: {"image_id": int(n == "owl.png"), "source": n, "caption": GUESS[n]}
     ),
@@ -211,11 +179,14 @@ def test_result_column_chooses_among_models(tmp_path, capsys):
     [
         ("prompt-as-caption", 4, 4), ("conversations", 4, 4), ("list-of-images", 8, 8),
         ("excel", 4, 12), ("parquet", 4, 4), ("label-studio", 4, 4), ("list-in-a-cell", 3, 9),
+        ("negative-caption", 4, 4), ("binary-column", 4, 4), ("unnamed-columns", 4, 12),
         ("flagged-captions", 3, 6), ("keys-without-extension", 3, 9), ("tar-shards", 3, 3),
     ],
 )  # fmt: skip
 def test_collected_data_sets(real_data, case, images, captions):
-    examples = load(real_data / "inputs" / case).examples
+    columns = {"prompt-as-caption": "label", "unnamed-columns": "captions,column 3,column 4"}
+    columns |= {"list-of-images": "report"}
+    examples = load(real_data / "inputs" / case, caption_column=columns.get(case)).examples
     assert len({e.image for e in examples} - {None}) == len(examples) == images
     assert sum(len(e.captions) for e in examples) == captions
     assert len({e.captions for e in examples}) == min(images, 4)  # and so not the instruction
@@ -236,6 +207,9 @@ def test_collected_data_sets(real_data, case, images, captions):
         ("wrapped-results", "results.json references.json", 230.86),
         ("results-by-file-name", "results.json captions_val.json", 395.16),
         ("results-by-file-name", "results-by-id.json captions_val.json", 395.16),
+        ("bracket-marks", "predictions.jsonl predictions.jsonl", 241.94),
+        ("own-end-mark", "results.json references.csv --marks qqstop", 241.94),
+        ("imgid-results", "results.json dataset_tiles.json --image-column imgid", 224.13),
         ("thai", "results.json captions.json", 903.15),
         ("chinese", "results.json captions.json", 517.50),
     ],

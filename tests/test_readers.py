@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import capnb
 from capnb import CapnbError, CapnbWarning
-from capnb.data.records import ENCODINGS, read_text
+from capnb.data.records import read_text
 from capnb.data.scenes import UNSEEN, absent_things, make_scenes, scene_of
 
 TRUTH = {"007.jpg": ["NA", 'A "café", open; late'], "b c.jpg": ["A dog runs ."]}
@@ -80,7 +80,10 @@ def test_text_beside_each_image(tmp_path, suffix):
         },
     )
     assert by_file(dataset := load(tmp_path)) == TRUTH
-    assert dataset.problems == {"images with no caption": ["alone.png"]}
+    assert dataset.problems == {
+        "images with no caption": ["alone.png"],
+        "files not used": ["settings.json"],
+    }
 
 
 def test_json_beside_each_image_is_read_if_it_holds_a_caption(tmp_path):
@@ -117,7 +120,7 @@ words = st.sampled_from(
         max_size=6,
     ),
     separator=st.sampled_from(",;\t|"),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
     header=st.sampled_from([("image", "caption"), ("IMAGE", "Caption"), ("File Name", " text ")]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
@@ -188,8 +191,6 @@ def test_a_title_or_a_comma_does_not_hide_the_separator(tmp_path, above):
 
 def test_columns_and_encodings_can_be_named(tmp_path):
     write(tmp_path, {"c.csv": "фото,en,ru\n1,a dog,собака\n".encode("cp1251")})
-    with pytest.raises(CapnbError, match="--encoding"):
-        load(tmp_path / "c.csv", caption_column="ru")
     found = load(tmp_path / "c.csv", encoding="cp1251", image_column="фото", caption_column="RU")
     assert found.references() == {"1": ["собака"]}
 
@@ -197,7 +198,7 @@ def test_columns_and_encodings_can_be_named(tmp_path):
 @given(
     st.text("abc ,\n1éèßñ€’…Ö", min_size=1, max_size=30),
     st.sampled_from([0, 2_000]),
-    st.sampled_from([*ENCODINGS]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]),
 )
 def test_text_is_read_as_it_was_written(tmp_path, text, plain_rows, encoding):
     assume(not re.search("[^ -~\n]{4}", text))
@@ -217,9 +218,24 @@ def test_text_is_read_as_it_was_written(tmp_path, text, plain_rows, encoding):
     ],
     ids=range(7),
 )
-def test_other_encodings_are_not_taken_for_western_text(tmp_path, content):
-    with pytest.raises(CapnbError, match="--encoding"):
-        load(write(tmp_path, {"c": b"image,caption\n" + (b"a.jpg," + content + b"\n") * 8}) / "c")
+def test_text_that_is_not_unicode_is_reported_with_the_option(tmp_path, content):
+    with pytest.warns(CapnbWarning, match="--encoding"):
+        capnb.load_dataset(
+            write(tmp_path, {"c": b"image,caption\n" + (b"a.jpg," + content + b"\n") * 8}) / "c"
+        )
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "Shift-JIS", "cp932", "euc_jp", "GBK"])
+def test_a_named_encoding_is_used_without_remark(tmp_path, encoding):
+    write(tmp_path, {"c.csv": "image,caption\na.jpg,走る犬".encode(encoding), "a.jpg": "a"})
+    dataset = load(tmp_path, encoding=encoding)
+    assert by_file(dataset) == {"a.jpg": ["走る犬"]} and not dataset.problems
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_asks_for_the_option(tmp_path, encoding):
+    with pytest.raises(CapnbError, match="--encoding, such as utf-16"):
+        load(write(tmp_path, {"c.csv": "id,caption\n7,A dog".encode(encoding)}))
 
 
 def test_an_empty_split_is_called_empty(tmp_path):

@@ -138,6 +138,7 @@ def _reading(parser: ArgumentParser, results: bool = False) -> None:
     add(group, "--images DIR", "the pictures' folder")
     add(group, "--encoding NAME", "the caption files' encoding")
     add(group, "--image-column NAME", "the column or key of file names")
-    add(group, "--caption-column NAME", "the column or key of captions")
+    add(group, "--caption-column NAME", "the column or key of captions, or several: A,B")
     if results:
         add(group, "--result-column NAME", "the column or key of the results' own captions")
+        add(group, "--marks A,B", "words that mark a caption's start or end, to be dropped")

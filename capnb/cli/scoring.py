@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from capnb.cli.commands import dataset_of, print_result, print_scores
 from capnb.data import Dataset
 from capnb.errors import CapnbError
 from capnb.metrics import comparison, objects, scores
-from capnb.metrics.results import captions_by_id, read_results
+from capnb.metrics.results import captions_by_id, check_for_marks, read_results, without_marks
 from capnb.progress import note
 
 
@@ -22,7 +23,7 @@ def score(options: Namespace) -> None:
     found: dict[str, Any] = dict.fromkeys(scores.METRICS)
     dataset = dataset_of(options, warn=False) if options.data else None
     if dataset is not None:
-        captions = captions_by_id(captions, dataset)
+        dataset, (captions,) = _paired(options, dataset, [captions])
         note(f"Scoring {len(captions):,} of the {len(dataset):,} images in {dataset.name}.")
         found = signed = scores.score(
             captions,
@@ -40,6 +41,25 @@ def score(options: Namespace) -> None:
 def _results(options: Namespace, source: str) -> dict[str, str]:
     file = comparison.find_results(source)
     return read_results(file, options.result_column, options.encoding, options.image_column)
+
+
+def _paired(
+    options: Namespace, dataset: Dataset, systems: list[dict[str, str]]
+) -> tuple[Dataset, list[dict[str, str]]]:
+    """The references, and each system's captions under their ids, less the words of --marks."""
+    systems = [captions_by_id(captions, dataset) for captions in systems]
+    if options.marks is None:
+        references = dataset.references()
+        for captions in systems:
+            check_for_marks(captions.values(), [text for id in captions for text in references[id]])
+        return dataset, systems
+    marks = options.marks.split(",")
+    examples = tuple(
+        replace(example, captions=tuple(without_marks(text, marks) for text in example.captions))
+        for example in dataset.examples
+    )
+    bare = [{id: without_marks(text, marks) for id, text in some.items()} for some in systems]
+    return replace(dataset, examples=examples), bare
 
 
 def _invented_objects(
@@ -75,7 +95,8 @@ def _picture_scores(
 
 def compare(options: Namespace) -> None:
     dataset = dataset_of(options, warn=False)
-    a, b = _results(options, options.a), _results(options, options.b)
+    systems = [_results(options, source) for source in (options.a, options.b)]
+    dataset, (a, b) = _paired(options, dataset, systems)
     found = comparison.compare(a, b, dataset, java=not options.no_java)
     if options.json:
         signed = {metric: row | {"signature": found.signature} for metric, row in found.items()}

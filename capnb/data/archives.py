@@ -65,7 +65,7 @@ def _unzip(archive: Path, folder: Path) -> None:
     with open(archive, "rb") as file:  # zipfile lists every member on opening, so count them first
         file.seek(max(0, archive.stat().st_size - 2**17))
         if count := re.search(rb"(?s)PK\x06\x06.{28}(.{8}).{16}PK\x06\x07", file.read()):
-            _check_limits(archive, int.from_bytes(count[1], "little"), 0)
+            check_limits(archive, int.from_bytes(count[1], "little"), 0)
     with zipfile.ZipFile(archive) as zipped:
         for info in zipped.infolist():
             info.filename = info.filename.replace("\\", "/")
@@ -84,7 +84,10 @@ def _untar(archive: Path, folder: Path) -> None:
         tar.fileobj.seek(tar.offset)
         if not tar.fileobj.read(2**20).startswith(bytes(tarfile.BLOCKSIZE)):
             raise EOFError("it is cut short or damaged")
-        tar.extractall(folder, [item for item in tar if item.isfile()], filter="data")
+        # Python has tarfile's filters from 3.11.4 on. `_check` makes this safe without them too.
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
+        for item in filter(tarfile.TarInfo.isfile, tar):
+            tar.extract(item, folder, set_attrs=False)
 
 
 def _check(archive: Path, members: Iterable[tuple[str, int, bool]]) -> None:
@@ -97,10 +100,10 @@ def _check(archive: Path, members: Iterable[tuple[str, int, bool]]) -> None:
         if is_file and path.parts in files:
             raise CapnbError(f"{archive} holds {name!r} twice. Pack it again, with one of them.")
         files.add(path.parts)
-        _check_limits(archive, count, total := total + size)
+        check_limits(archive, count, total := total + size)
 
 
-def _check_limits(archive: Path, members: int, size: int) -> None:
+def check_limits(archive: Path, members: int, size: int) -> None:
     """Both limits grow with the archive, so a small one cannot take long to refuse."""
     packed = archive.stat().st_size
     most_bytes = min(MAX_UNPACKED_BYTES, max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * packed))

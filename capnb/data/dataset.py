@@ -2,11 +2,14 @@
 
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import capnb
 from capnb.errors import CapnbError
-from capnb.files import json_digest
+from capnb.files import PathLike, json_digest
 
 SPLITS = ("train", "val", "test")
 
@@ -20,6 +23,8 @@ class Example:
     # What else the captions' file calls this image. Results may use either.
     file_name: str | None = field(default=None, repr=False, compare=False)
     other_id: str | None = field(default=None, repr=False, compare=False)
+    # The views of one record share this name, and so share a split.
+    study: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -37,6 +42,13 @@ class Dataset:
     source: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     # id → the split that the files themselves give. None for a data set with a name of its own.
     declared: dict[str, str] | None = field(default=None, repr=False, compare=False)
+
+    @staticmethod
+    def from_records(
+        rows: Iterable[Mapping[str, Any]], *, images: PathLike | None = None, warn: bool = True
+    ) -> "Dataset":
+        """Each row has an "image", a "caption" or "captions", and perhaps a "split" and an "id"."""
+        return capnb.load_dataset(list(rows), images=images, warn=warn)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -74,10 +86,14 @@ class Dataset:
         return ", ".join(f"{split} {sizes[split]:,}" for split in SPLITS)
 
     def problem_lines(self) -> list[str]:
-        return [
-            f"{kind}: {len(places):,} ({', '.join(places[:3])}{', …' * (len(places) > 3)})"
-            for kind, places in self.problems.items()
-        ]
+        return problem_lines(self.problems)
+
+
+def problem_lines(problems: dict[str, list[str]]) -> list[str]:
+    return [
+        f"{kind}: {len(places):,} ({', '.join(places[:3])}{', …' * (len(places) > 3)})"
+        for kind, places in problems.items()
+    ]
 
 
 def evenly(examples: list[Example], limit: int | None) -> list[Example]:

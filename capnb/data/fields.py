@@ -1,48 +1,51 @@
-"""The rule that chooses a file's picture and text among its fields, and what the text may hold.
+"""Which of a file's fields hold its pictures, its captions and its splits, and what they say.
 
-A field is chosen by its option, or else by the first test of a short list that any field passes.
-If two pass the same test, the file is refused.
+A field is taken if an option names it, if it has a standard name, or if it is the only one of its
+type. Where that leaves none or several, the file is refused. Other text is reported as unused.
 """
 
+import ast
+import contextlib
 import functools
+import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from capnb.data.locate import Folder, name_parts
+from capnb.data.locate import Folder, is_file_name, name_parts
 from capnb.data.splits import SPLIT_NAMES
 from capnb.errors import CapnbError
 
+# The standard names, as `base_name` spells them.
+FILE = {"image", "img", "photo", "picture", "file", "filename", "filepath", "path", "imagepath"}
+IMAGE_ID, ID = {"imageid", "imgid", "photoid"}, {"id", "key"}
+IMAGE = FILE | IMAGE_ID | ID
+REFERENCE = {"reference", "ref", "referencecaption", "groundtruth", "gt", "gtcaption"}
+CAPTION = {"caption", "text", "txt", "comment", "description", "sentence", "raw", "alt", "alttext"}
+CAPTION |= {"gpt", "assistant"} | REFERENCE
+PREDICTION = {"prediction", "pred", "predictedcaption", "generatedcaption", "generatedtext"}
+FLAG = {"isprecanned", "isrejected", "isspam", "spam", "isflagged", "flagged", "wascancelled"}
+NOT_A_RESULT = REFERENCE | {"prompt", "candidate", "sample"}
+OWN_CODE = """Any other form can be read with your own code:
+    table = pandas.read_csv(path)
+    rows = [{"image": row.photo, "captions": [row.title]} for row in table.itertuples()]
+    dataset = capnb.Dataset.from_records(rows)"""
+
 MAX_CAPTION_CHARACTERS = 10_000
 FLAGGED = "captions flagged as stock answers or spam"
-# Patterns for a field's name, in lower case and without punctuation.
-_PICTURE = "(image|img|photo|picture)"
-FILE = rf"{_PICTURE}?(file(name|path)?|path)s?|{_PICTURE}(name|s)?"
-IMAGE_ID, ID = rf"{_PICTURE}id", r"id|name|(coco|flickr|file|sample|u|uu)id|key|stem"
-CAPTION = r"(image)?captions?(text)?\d*"
-TEXT = r"(te?xt|comment|description|sentence|alttext|alt|raw)s?\d*"
-ANSWER = "label|answer|response|output|target|report|gpt|assistant"
-REFERENCE = "reference|^refs?|truth|^gts?|gold|^(true|actual|real|original|human|target)"
-PREDICTED = "pred(iction)?s?|(pred(icted)?|generated)(caption|text)"
-PREDICTION = "^pred|predict|generated|^gen(caption|text)|hypothes"
-NOT_A_RESULT = f"{REFERENCE}|prompt|instruction|question|query|^(candidates|samples)"
-SPLIT = "(data)?split|subset|partition|set"
-FLAG = "(is|was)?((pre)?canned|rejected|spam|flagged|cancelled)"
-NAMES_AN_IMAGE = f"{FILE}|{IMAGE_ID}|{ID}"
-NAMES_A_TEXT = f"{TEXT}|.*(caption|{ANSWER}|{REFERENCE}|{PREDICTION}|prompt).*"
-
-_ASKING = r"\.(user|human|system)\."  # the other side of a conversation
-_NUMBERED = re.compile(r"#\d+$")  # a token file numbers each image's captions: a.jpg#0
 _YES = {"true", "t", "yes", "y", "1", "1.0", "x", "wahr", "vrai", "verdadero"}
-_MARK = r"<[|/]?(start|end|[bes]os|s|pad)(_?of_?text)?\|?>|\[(cls|sep|pad)\]|\b(start|end)seq\b"
+_MARK = r"[<\[][|/]?(start|end|[bes]os|s|pad|cls|sep)(_?of_?text)?\|?[>\]]|\b(start|end)seq\b"
 _MARKS = re.compile(rf"^(({_MARK}) ?)+|( ?({_MARK}))+$", re.IGNORECASE)
-_MARK_IN = re.compile(r"[<\[]|seq")  # much quicker to look for
-_BROKEN_LIST = re.compile(
-    r"""\[\s*[\[{]?\s*['"][^\]]*(['"][\s,]*['"].*)?$"""  # ['A dog', 'A c
-    r"|[\[{][^\]]*([,;|]|\. )[^\]]*[\]}]$"  # [A dog, a cat]
+_PLURAL = "(caption|sentence|text|description)s$|reference|^refs?$|truth|^gts?$"
+_STRING = r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+_UNREAD_LIST = re.compile(
+    r"""(c\(|(np\.)?array\(\[|[\[{][\s\[{]*)(b|np\.str_\()?['"](?!.*\] \w)"""  # c("A dog")
+    r"""|\(['"].*['"],|[\[{][^\]]*([,;|]|\. )[^\]]*[\]}]$"""  # ('A dog',) or [A dog, a cat]
 )
 
 
@@ -50,7 +53,9 @@ class Record(NamedTuple):
     place: str  # such as "line 7"
     fields: dict[str, list[Any]]  # "a.b" → the texts under that nested key, or a picture's Path
     id: str | None = None  # where the format has ids of its own
-    spilled: str | None = None  # the last column, if it took in cells past the table's width
+
+    def values(self, names: Sequence[str], empty: bool = False) -> list[Any]:
+        return [value for name in names for value in self.fields.get(name, ()) if value or empty]
 
 
 class Entry(NamedTuple):
@@ -78,167 +83,184 @@ class Reading:
     results: bool = False  # whether the text is a system's captions, and not the references
     problems: dict[str, list[str]] = field(default_factory=dict)  # kind → where
     choices: dict[str, str] = field(default_factory=dict)  # a file's name → the fields chosen
+    used: set[Path] = field(default_factory=set)  # the files that gave captions or splits
 
     def report(self, kind: str, where: str) -> None:
         self.problems.setdefault(kind, []).append(where)
+
+    def encodings(self) -> list[str]:
+        """The option may be meant for the references alone, so results in UTF-8 are read so."""
+        chosen = (self.encoding or "utf-8").lower()
+        return ["utf-8", chosen] if self.results else [chosen, "utf-8"]
 
     def summary(self) -> str:
         files = ", ".join(list(self.choices)[:3]) + ", …" * (len(self.choices) > 3)
         return f"{' or '.join(dict.fromkeys(self.choices.values()))} of {files}"
 
-    def names_a_picture(self, text: str) -> bool:
-        """A file name, a picture at hand less its extension, or an id with a digit in it."""
-        is_id = re.fullmatch(r"(?=\D*\d)[\w./\\#-]*[^\W_]", text, re.ASCII)
-        return bool(is_id or is_file_name(text) or self.pictures.has(text))
+    def type_of(self, value: str | Path) -> str:
+        if isinstance(value, Path):
+            return "held"  # The record holds the picture itself.
+        if is_file_name(value) and "://" not in value:
+            return "file"
+        if value.lower() in SPLIT_NAMES:
+            return "split"
+        if re.fullmatch(r"(?a)(?=\D*\d)[\w./\\#-]*\w|\w+://\S+", value) or self.pictures.has(value):
+            return "id"
+        is_text = any(map(str.isalpha, value)) and value.lower() not in ("true", "false")
+        return "text" if is_text else "other"
+
+    def is_other_side(self, name: str) -> bool:
+        """Whether a field is named as references when results are wanted, or the reverse."""
+        unwanted = NOT_A_RESULT if self.results else PREDICTION
+        is_asking = re.search(r"\.(user|human|system)(\.|$)", name)  # in a conversation
+        return bool(is_asking) or any(base_name(key) in unwanted for key in name.split("."))
 
 
-def is_file_name(text: str) -> bool:
-    return bool(name_parts(re.sub(r"(\.\d+)?(#\d+)?$", "", text[-300:]))[1])
-
-
-@functools.lru_cache(1024)
 def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def is_named(name: str, pattern: str) -> bool:
-    """Whether a field's whole name, or its last nested key, fits the pattern."""
-    return any(re.fullmatch(pattern, plain(form)) for form in (name, name.rpartition(".")[2]))
+@functools.lru_cache(1024)
+def base_name(name: str) -> str:
+    """A field's last nested key, without case, punctuation, a final number or a plural's s."""
+    return plain(name.rpartition(".")[2]).rstrip("0123456789").removesuffix("s")
 
 
-def has_letters(text: str) -> bool:
-    return any(map(str.isalpha, text))
+def flatten(value: Any, name: str = "") -> dict[str, list[Any]]:
+    """{"a": [{"b": 1}, {"b": 2}]} → {"a.b": ["1", "2"]}. A printed list counts as a list."""
+    if isinstance(value, str) and value.startswith("["):
+        value = _printed_list(value)
+    if isinstance(value, list):
+        # Arrow gives a map as a list of (key, value) pairs.
+        items = [flatten(dict([i]) if isinstance(i, tuple) else i, name) for i in value]
+        keys = dict.fromkeys(key for item in items for key in item) or [name]
+        return {key: [v for item in items for v in item.get(key, [""])] for key in keys}
+    if not isinstance(value, dict):
+        return {name: [value if isinstance(value, Path) else as_text(value)]}
+    speaker = value.get("from") or value.get("role")
+    if name and isinstance(speaker, str) and (said := value.get("value") or value.get("content")):
+        value = {speaker: said}  # a turn of a conversation is filed under who speaks
+    found: dict[str, list[Any]] = {}
+    for key, item in value.items():
+        found |= flatten(item, f"{name}.{key}" if name else str(key))
+    return found
+
+
+def as_text(value: Any) -> str:
+    """pandas writes a missing value as NaN, and the other ids of that column as 42.0."""
+    if isinstance(value, float):
+        return str(value).removesuffix(".0").replace("nan", "")
+    return "" if value is None else str(value)
+
+
+def _printed_list(cell: str) -> Any:
+    """The list that JSON, Python or NumPy printed into a cell; or else the cell as it is."""
+    with contextlib.suppress(ValueError):
+        return json.loads(cell)
+    # NumPy prints no commas, and Python would join the strings.
+    source = re.sub(rf"""{_STRING}(\s+(?=['"]))?""", lambda m: m[1] + "," * bool(m[2]), cell)
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        with warnings.catch_warnings(action="ignore"):  # about a backslash that escapes nothing
+            value = ast.literal_eval(source)
+        return json.loads(json.dumps(value))  # This fails for bytes, and for a shortening "...".
+    return cell
 
 
 class Fields:
-    """A file's fields, and a sample of each one's values."""
+    """A file's fields. Each has the type that most of its first 200 values have."""
 
     def __init__(self, records: Sequence[Record], path: Path, reading: Reading) -> None:
         self.path, self.reading = path, reading
-        self.values: dict[str, list[Any]] = {}
+        self.values: dict[str, list[Any]] = defaultdict(list)
         for record in records:
             for name, values in record.fields.items():
-                if len(sample := self.values.setdefault(name, [])) < 200:
-                    sample += filter(None, values)
+                if len(self.values[name]) < 200:
+                    self.values[name] += filter(None, values)
+        counts = {name: Counter(map(reading.type_of, some)) for name, some in self.values.items()}
+        self.types = {name: count.most_common(1)[0][0] for name, count in counts.items() if count}
 
-    def named(self, pattern: str) -> list[str]:
-        return [name for name in self.values if is_named(name, pattern)]
+    def named(self, names: set[str]) -> list[str]:
+        return [name for name in self.values if base_name(name) in names]
 
-    def mostly(self, name: str, test: Callable[[str], object]) -> bool:
-        return 2 * sum(bool(test(str(v))) for v in self.values[name]) > len(self.values[name])
+    def typed(self, *types: str) -> list[str]:
+        return [name for name in self.types if self.types[name] in types]
 
-    def splits(self) -> list[str]:
-        others = [name for name in self.values if not is_named(name, NAMES_A_TEXT)]
-        return self.named(SPLIT) or [name for name in others if self.mostly(name, SPLIT_NAMES.get)]
+    def chosen(self, option: str | None) -> list[str]:
+        """The field that an option names; or else those that have it among their nested keys."""
+        exact = [name for name in self.values if option and plain(name) == plain(option)]
+        within = [n for n in self.values if option and f".{option}.".lower() in f".{n}.".lower()]
+        return exact or [name for name in within if base_name(name) in CAPTION] or within
 
-    def image(self) -> str:
-        names = [name for name in self.values if self.values[name]]
-        held = [name for name in names if isinstance(self.values[name][0], Path)]
-        option = self.reading.image_column
-        # The option may be meant for the references alone, and a file beside a picture needs none.
-        if option and (self._chosen(option) or not (held or self.reading.results)):
-            return self._only(self._chosen(option), "image")[0]
-        files = [n for n in names if self.mostly(n, lambda v: is_file_name(v) and "://" not in v)]
-        found = (
-            held
-            or [name for name in names if is_named(name, FILE)]
-            or [name for name in files if is_named(name, IMAGE_ID)]
-            or files
-            or [name for name in names if is_named(name, IMAGE_ID)]
-            or [name for name in names if self.mostly(name, self.reading.pictures.has)]
-            or [name for name in names if is_named(name, "id|name")]
-            or [name for name in names if is_named(name, ID)]
-            or [name for name in names if self.mostly(name, self.reading.names_a_picture)]
-        )
+    def image(self, option: str | None) -> str:
+        if option:
+            return self._only(self.chosen(option), "image")
+        files = [n for n in self.named(FILE) if n in self.types] or self.typed("file", "held")
+        held = [name for name in files if self.types[name] == "held"]
         # A file's name beside its path is one reading, and the path says more.
-        stems = {tuple(name_parts(str(value))[0][-1] for value in self.values[n]) for n in found}
-        if len(stems) == 1:
-            return max(found, key=lambda name: len(str(self.values[name][0])))
-        return self._only(found, "image")[0]
+        stems = {tuple(name_parts(str(value))[0][-1] for value in self.values[n]) for n in files}
+        if len(stems) == 1 and not held:
+            return max(files, key=lambda name: len(self.values[name][0]))
+        ids = self.named(IMAGE_ID) or self.named(ID) or self.typed("id")
+        return self._only(held or files or ids, "image")
 
     def texts(self, image: str) -> list[str]:
-        """One field, or several that differ only by a number, as caption_1 and caption_2 do."""
+        """One field, or several that the option lists or that are numbered, as caption_1 is."""
         role = "result" if self.reading.results else "caption"
         if option := self.reading.text_column:
-            return self._only([name for name in self._chosen(option) if name != image], role)
-        others = {image, *self.splits(), *self.named(f"{FILE}|{IMAGE_ID}|{FLAG}")}
-        unwanted = NOT_A_RESULT if self.reading.results else PREDICTION
-        names = [n for n in self.values if n not in others and not re.search(_ASKING, n)]
-        names = [name for name in names if not re.search(unwanted, plain(name))]
-        prose = [name for name in names if self.mostly(name, _is_sentence)]
+            parts = [option] if self.chosen(option) else option.split(",")
+            return [self._only(self.chosen(part.strip()), role) for part in parts]
+        names = [n for n in self.values if n != image and not self.reading.is_other_side(n)]
+        standard = [name for name in names if base_name(name) in CAPTION]
+        standard = [name for name in standard if name in self.types] or standard
+        others = [name for name in names if name in self.typed("text") and name not in standard]
+        if self.reading.results:  # Here `caption` may be the reference, so it has no precedence.
+            return [self._only(self.named(PREDICTION) or standard + others, role)]
+        # A column with no header may belong to its neighbour, as under a merged cell.
+        unnamed = [name for name in others if base_name(name) == "column"]
+        found = standard + unnamed if standard else others
+        if standard and len({plain(name).rstrip("0123456789") for name in found}) == 1:
+            return found
+        return [self._only(found, role)]
 
-        def called(pattern: str) -> list[str]:
-            return [name for name in names if is_named(name, pattern)]
-
-        def sentences(pattern: str) -> list[str]:
-            return [name for name in prose if re.search(pattern, plain(name))]
-
-        if self.reading.results:
-            # Any other words may be a model's, beside a reference that is called the caption.
-            phrases = [
-                n for n in names if len(set(self.values[n])) > 1 and self.mostly(n, _is_phrase)
-            ]
-            found = called(PREDICTED) + sentences(PREDICTION)
-            found = found or called(CAPTION) + prose + phrases or called(TEXT)
-        else:
-            found = called(CAPTION) + sentences(f"caption|{REFERENCE}") or called(TEXT)
-            found += sentences(ANSWER)
-        found = found or [n for n in names if self.mostly(n, has_letters) and not is_named(n, ID)]
-        # An instruction is the same in every row, and a class is no sentence, whatever their names.
-        varied = [name for name in prose if len(set(self.values[name])) > 1]
-        found += [] if set(found) & set(varied) else varied
-        return self._only(list(dict.fromkeys(found)), role)
-
-    def _chosen(self, option: str) -> list[str]:
-        """The field of this name; or else those that have it among their nested keys."""
-        exact = [name for name in self.values if plain(name) == plain(option)]
-        within = [name for name in self.values if f".{option}.".lower() in f".{name}.".lower()]
-        return exact or [name for name in within if is_named(name, f"{CAPTION}|{TEXT}")] or within
-
-    def _only(self, names: list[str], role: str) -> list[str]:
-        if not names:
+    def splits(self, taken: list[str]) -> list[str]:
+        found = self.named({"split"}) or [n for n in self.typed("split") if n not in taken]
+        if len(found) > 1:
             raise CapnbError(
-                f"{self.path} has no {role} column among {', '.join(map(repr, self.values))}. "
-                f"Name one of them with --{role}-column."
+                f"{self.path}: {' and '.join(map(repr, found))} could each give the splits. Call "
+                "the right one, and no other, 'split'."
             )
-        kinds = {plain(name).rstrip("0123456789") for name in names}
-        numbered = len(kinds) == 1 and is_named(names[0], NAMES_A_TEXT)
-        if len(names) > 1 and not (role == "caption" and numbered):
-            raise CapnbError(
-                f"{self.path}: {' and '.join(map(repr, names))} could each be the {role} column. "
-                f"Choose one with --{role}-column."
-            )
-        return names
+        return found
 
-
-def _is_phrase(text: str) -> bool:
-    return _is_sentence(text, words=2)
-
-
-def _is_sentence(text: str, words: int = 3) -> bool:
-    """That many words, or a few letters of a script without spaces. A date is no sentence."""
-    is_long = sum(map(has_letters, text.split())) >= words or sum(c > "\u0e00" for c in text) >= 3
-    return is_long and 4 * sum(map(str.isdigit, text)) < len(text)
+    def _only(self, names: list[str], role: str) -> str:
+        if len(names) == 1:
+            return names[0]
+        cause = f"no {role} column was found among {', '.join(map(repr, list(self.values)[:30]))}"
+        if names:
+            cause = f"{' and '.join(map(repr, names))} could each be the {role} column"
+        several = ", or several with commas between them" if role == "caption" else ""
+        raise CapnbError(f"{self.path}: {cause}. Name it with --{role}-column{several}. {OWN_CODE}")
 
 
 def entries(records: Sequence[Record], path: Path, reading: Reading) -> Iterator[Entry]:
     fields = Fields(records, path, reading)
-    image = fields.image()
-    texts, splits, flags = fields.texts(image), fields.splits(), fields.named(FLAG)
-    _check_column(fields, texts[0], records)
-    separator = _separator(fields, texts[0])
-    ids = [n for n in fields.named(IMAGE_ID) + fields.named(NAMES_AN_IMAGE) if n != image]
-    numbered = fields.mostly(image, lambda v: _NUMBERED.search(v) and not reading.pictures.has(v))
-    chosen = f"captions in {', '.join(map(repr, texts))}"
-    reading.choices[path.name] = f"images in {image!r} and {chosen}" if image else chosen
+    # The option may be meant for the references alone, and a format with its own ids needs none.
+    option = reading.image_column if records[0].id is None else None
+    image = fields.image(option if fields.chosen(option) or not reading.results else None)
+    texts, flags = fields.texts(image), fields.named(FLAG)
+    splits = fields.splits([image, *texts])
+    ids = [name for name in fields.named(IMAGE_ID) + fields.named(ID) if name != image]
+    for name in fields.typed("text", "split", "held"):
+        if name not in (image, *texts, *splits, *flags, *ids):
+            reading.report("fields not used", f"{name!r} in {path.name}")
+    chosen = ", ".join(map(repr, texts))
+    reading.choices[path.name] = f"images in {image!r} and captions in {chosen}"
+    if set(texts) & set(fields.typed("held")):
+        raise CapnbError(f"{path}: {texts[0]!r} holds bytes, and not text. {OWN_CODE}")
+    joined = _holds_joined_captions(fields, texts[0], records)
+    file_name = path.name if path.is_dir() else reading.pictures.full_name(path)
     for record in records:
-        values, where = record.fields, f"{path}, {record.place}"
-        if record.spilled and [record.spilled] != texts:
-            raise CapnbError(f"{where}: the row has more cells than columns. Quote its caption.")
-        if record.spilled:
-            reading.report("captions with an unquoted separator", f"{path.name} {record.place}")
-        pictures = [value for value in values.get(image, ()) if value]
-        cells = [cell for name in texts for cell in values.get(name, ())]
+        where = f"{file_name} {record.place}"
+        pictures, cells = record.values([image]), record.values(texts, empty=True)
         if not pictures:
             raise CapnbError(f"{where}: this caption names no image.")
         if len(pictures) == len(cells) - cells.count("") > 1:
@@ -247,81 +269,65 @@ def entries(records: Sequence[Record], path: Path, reading: Reading) -> Iterator
                 "record for each image."
             )
         for name in flags:  # one mark for them all, or a list with one for each
-            marks = [mark.lower() in _YES for mark in values.get(name, ())]
+            marks = [mark.lower() in _YES for mark in record.values([name], empty=True)]
             marks = marks if len(marks) == len(cells) else [any(marks)] * len(cells)
             cells = [None if mark else cell for cell, mark in zip(cells, marks, strict=True)]
-        if separator and len(cells) == 1 and cells[0]:
-            cells = re.split(separator, cells[0])
+        if joined and len(cells) == 1 and cells[0]:
+            cells = re.split(r"\|+|<sep>", cells[0])
         for _ in range(cells.count(None)):
-            reading.report(FLAGGED, f"{path.name} {record.place}")
-        captions = [clean_caption(cell, path, record.place, reading) for cell in cells if cell]
-        split, other_id = _first(values, splits).lower(), _first(values, ids) or None
-        if split and split not in SPLIT_NAMES:
-            raise CapnbError(f"{where}: the split {split!r} is not train, val or test.")
+            reading.report(FLAGGED, where)
+        captions = [_clean_caption(cell, where, reading) for cell in cells if cell]
         if not captions and None not in cells and (cells or not reading.results):
             captions = [""]
-        names = [_clean_name(picture, numbered) for picture in pictures]
+        split = next(iter(record.values(splits)), "").lower()
+        if split and split not in SPLIT_NAMES:
+            raise CapnbError(f"{where}: the split {split!r} is not train, val or test.")
+        names = [_clean_name(picture, where, reading) for picture in pictures]
         study = "/".join(min(names).split("/")[-2:]) if len(names) > 1 else None
+        other_id = None if reading.image_column else next(iter(record.values(ids)), None)
         for name, picture in zip(names, pictures, strict=True):
             file = picture if isinstance(picture, Path) else None
             said = (captions, SPLIT_NAMES.get(split), other_id, study)
             yield Entry(record.id or name, name, file, *said, path, record.place)
 
 
-def _first(values: dict[str, list[Any]], names: list[str]) -> str:
-    return next((value for name in names for value in values.get(name, ()) if value), "")
-
-
-def _check_column(fields: Fields, name: str, records: Sequence[Record]) -> None:
-    """Refuse text that is not captions as it stands: a caption's tokens, or garbled letters."""
-    words = all(text.isascii() and " " not in text for text in fields.values[name])
-    if words and any(len(record.fields.get(name, ())) > 2 for record in records):
+def _holds_joined_captions(fields: Fields, name: str, records: Sequence[Record]) -> bool:
+    """A field with a plural name is split at bars. Other signs of several captions are refused."""
+    sample, is_plural = fields.values[name], bool(re.search(_PLURAL, plain(name)))
+    most = max((len(record.fields.get(name, ())) for record in records), default=0)
+    joins = r"\S\s*([;\n\t]|\.,)\s*\S" if is_plural else r"\w.*\|.*\w+ \w+ \w"
+    if most > 2 and all(text.isascii() and " " not in text for text in sample):
         raise CapnbError(f"{fields.path}: {name!r} holds lists of words. Join each caption's.")
-
-    def is_garbled(text: str) -> bool:  # no language is written mostly in accents
-        accents = sum(byte > 127 for byte in text.encode("cp1252", "ignore"))
-        return accents > max(3, len(text.replace(" ", "")) / 2)
-
-    if fields.mostly(name, is_garbled):
-        example = fields.values[name][0][:20]
-        raise CapnbError(f"{fields.path}: the captions read like {example!r}. Give its --encoding.")
-
-
-def _separator(fields: Fields, name: str) -> str | None:
-    """What joins several references in one cell, in a column whose name says that it has them."""
-    if fields.reading.results:
-        return None
-    if re.search(f"(caption|sentence|text|description)s$|{REFERENCE}", plain(name)):
-        joins = (r"\|+|<sep>", r"\n+", r"\t", ";", r"(?<=\.),")
-        usual = (j for j in joins if fields.mostly(name, re.compile(j).search))
-        return next(usual, joins[0])
-    has_bars = fields.mostly(name, re.compile(r"\w.*\|.*\w+ \w+ \w").search)
-    if has_bars and len(fields.values[name]) > 1:
+    if most == 1 and 2 * sum(bool(re.search(joins, text)) for text in sample) > len(sample) > 1:
         raise CapnbError(
-            f"{fields.path}: the bars in {name!r} could join several captions, or be part of one. "
-            "Call the column 'captions' to split at them, or take them out."
+            f"{fields.path}: a cell of {name!r}, such as {sample[0]!r}, could be one caption or "
+            f"several. Only a column called 'captions' is split, and only at bars. {OWN_CODE}"
         )
-    return None
+    return is_plural and not fields.reading.results
 
 
-def clean_caption(text: str, path: Path, place: str, reading: Reading) -> str:
+def _clean_caption(text: str, where: str, reading: Reading) -> str:
     if len(text) > MAX_CAPTION_CHARACTERS:
         raise CapnbError(
-            f"{path}, {place}: a caption has {len(text):,} characters; the limit is "
+            f"{where}: a caption has {len(text):,} characters; the limit is "
             f"{MAX_CAPTION_CHARACTERS:,}. Shorten it."
         )
     text = " ".join(unicodedata.normalize("NFC", text).split())
-    if _BROKEN_LIST.match(text):
+    if _UNREAD_LIST.match(text):
         raise CapnbError(
-            f"{path}, {place}: {text[:40]!r} is a list that is cut short or has no quotes. "
-            "Write ['A dog.', 'A pet.'], or one caption without the brackets."
+            f"{where}: {text[:40]!r} is a list that is cut short, has no quotes, or is not written "
+            f"like ['A dog.', 'A pet.']. {OWN_CODE}"
         )
-    if (bare := _MARKS.sub("", text) if _MARK_IN.search(text) else text) != text:
-        reading.report("start and end marks, dropped", f"{path.name} {place}")
+    # Few captions have a mark, and the first search is much the quicker.
+    if (bare := _MARKS.sub("", text) if re.search(r"[<\[]|seq", text) else text) != text:
+        reading.report("start and end marks, dropped", where)
     return bare
 
 
-def _clean_name(picture: str | Path, numbered: bool) -> str:
+def _clean_name(picture: str | Path, where: str, reading: Reading) -> str:
     name = picture.name if isinstance(picture, Path) else picture.strip()
+    if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d\d", name):
+        raise CapnbError(f"{where}: a spreadsheet rounds ids like {name}. Store them as text.")
     name = unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
-    return _NUMBERED.sub("", name) if numbered else name
+    # A token file numbers each image's captions, as in a.jpg#0.
+    return name if "#" not in name or reading.pictures.has(name) else re.sub(r"#\d+$", "", name)

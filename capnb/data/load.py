@@ -1,17 +1,29 @@
 """One call that loads any data set: which files hold the captions, and whose captions they are."""
 
 import itertools
+import json
 import os
 import re
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from capnb.data.archives import is_archive, unpacked
-from capnb.data.dataset import Dataset, Example
-from capnb.data.fields import CAPTION, TEXT, Entry, Reading, Record, entries, is_named, plain
+from capnb.data.archives import is_archive
+from capnb.data.dataset import SPLITS, Dataset, Example
+from capnb.data.fields import (
+    CAPTION,
+    OWN_CODE,
+    Entry,
+    Reading,
+    Record,
+    as_text,
+    base_name,
+    entries,
+    flatten,
+)
 from capnb.data.locate import Folder, name_parts, same_ending
 from capnb.data.named import check_flickr8k, fetch_flickr8k, folder_for, load_coco6k
 from capnb.data.records import parse_json, read_records, read_text
@@ -24,12 +36,12 @@ from capnb.data.splits import (
     split_of_the_whole,
     with_splits,
 )
-from capnb.data.tables import flatten
 from capnb.errors import CapnbError, CapnbWarning
 from capnb.files import PathLike
 from capnb.progress import note
 
 _TABLE = r"\.(csv|tsv|jsonl?|xlsx?|ods)"
+_OTHER_TEXT = r"\.(txt|token|parquet|arrow|feather|cap|captions?|text|tags)"
 # In a folder, the first of these to give any captions is read. A tuple lists the extensions of a
 # file beside each picture, the preferred one first.
 _SOURCES = (
@@ -39,16 +51,15 @@ _SOURCES = (
     r"(?!.*lemma).*\.token(\.txt)?",
     rf"captions?({_TABLE}|\.txt)",
     (".txt",),
-    r".*\.(parquet|arrow)",
+    r".*\.(parquet|arrow|feather)",
     rf"[^~].*{_TABLE}",
     (".caption", ".captions", ".cap", ".text", ".json", ".tags", ".wd14"),
     r"(?!readme|licen[sc]e).*\.txt",
 )
-BESIDE = "text beside each image"
 
 
 def load_dataset(
-    source: PathLike,
+    source: PathLike | list[Mapping[str, Any]],
     *,
     images: PathLike | None = None,
     encoding: str | None = None,
@@ -61,16 +72,22 @@ def load_dataset(
     `images` is the pictures' folder or archive, if they are not near the captions. Whatever is odd
     in the data is listed in the result's `problems`, and in one warning unless `warn` is false.
     """
-    path, pictures = _absolute(source), _absolute(images) if images else None
+    pictures = _absolute(images) if images else None
+    if pictures and not (pictures.is_dir() or is_archive(pictures)):
+        raise CapnbError(f"{pictures} is neither a folder nor an archive of images.")
+    options = {"encoding": encoding, "image_column": image_column, "caption_column": caption_column}
+    path = Path() if isinstance(source, list) else _absolute(source)
     name = None if path.exists() else source  # what is on disk wins over a data set's name
     if name == "flickr8k":
         path = _absolute(folder_for("flickr8k") or fetch_flickr8k())
-    if name == "scenes":
+    if isinstance(source, list):
+        dataset = _read_rows(source, pictures)
+    elif name == "scenes":
         dataset = make_scenes()
     elif name == "coco6k":
         dataset = load_coco6k(folder_for("coco6k"))
     elif path.exists():
-        dataset = _read(path, pictures, encoding, image_column, caption_column)
+        dataset = _read(path, pictures, options)
     else:
         raise CapnbError(
             f"{path} does not exist. Give scenes, flickr8k, coco6k, a caption file, a folder or "
@@ -81,8 +98,9 @@ def load_dataset(
     if warn and dataset.problems:
         message = f"{dataset.name}: {'; '.join(dataset.problem_lines())}"
         warnings.warn(message, CapnbWarning, stacklevel=2)
-    again = {"source": name or path, "images": pictures, "encoding": encoding}
-    again |= {"image_column": image_column, "caption_column": caption_column}
+    if isinstance(source, list):  # Rows cannot be read again from anywhere.
+        return dataset
+    again = {"source": name or path, "images": pictures} | options
     return replace(dataset, source={key: str(value) for key, value in again.items() if value})
 
 
@@ -90,29 +108,41 @@ def _absolute(path: PathLike) -> Path:
     return Path(os.path.abspath(Path(path).expanduser()))
 
 
-def _read(
-    given: Path,
-    images: Path | None,
-    encoding: str | None,
-    image_column: str | None,
-    caption_column: str | None,
-) -> Dataset:
-    if images and not (images.is_dir() or is_archive(images)):
-        raise CapnbError(f"{images} is neither a folder nor an archive of images.")
-    path = unpacked(given) if is_archive(given) else given
-    if whole_folder := path.is_dir():
-        here = Folder(path)
+def _read_rows(rows: list[Mapping[str, Any]], images: Path | None) -> Dataset:
+    """The rows go by way of JSON, so that they are read by the same rules as a file is."""
+    reading = Reading(Folder(images) if images else Folder(Path.cwd(), depth=0))
+    try:
+        text = json.dumps(
+            [dict(row) for row in rows],
+            default=lambda value: value.tolist() if hasattr(value, "tolist") else os.fspath(value),
+        )
+    except (TypeError, ValueError) as error:
+        raise CapnbError(f"Each row must be a dict of texts, paths and lists ({error}).") from None
+    if not rows:
+        raise CapnbError(f"There are no rows. {OWN_CODE}")
+    numbered = enumerate(json.loads(text), start=1)
+    records = [Record(f"row {n}", flatten(row), as_text(row.get("id"))) for n, row in numbered]
+    source = reading.pictures.root / "records"  # as if they were a file among the pictures
+    found = list(entries(records, source, reading))
+    return _dataset(source, "records", found, reading, look_beside=True)
+
+
+def _read(given: Path, images: Path | None, options: dict[str, str | None]) -> Dataset:
+    if whole_folder := given.is_dir() or is_archive(given):
+        here = Folder(given)
     else:  # it may lie in a home folder, so the search is shallow
-        beside = path.parent.name.lower() in ("annotations", "flickr8k_text")
-        here = Folder(path.parent.parent if beside else path.parent, depth=0 if images else 2)
-    pictures = Folder(unpacked(images) if is_archive(images) else images) if images else here
-    reading = Reading(pictures, encoding, image_column, caption_column)
-    kind, found = _search(here, reading) if whole_folder else _read_files([path], here, reading)
+        beside = given.parent.name.lower() in ("annotations", "flickr8k_text")
+        here = Folder(given.parent.parent if beside else given.parent, depth=0 if images else 2)
+    pictures = Folder(images) if images else here
+    reading = Reading(
+        pictures, options["encoding"], options["image_column"], options["caption_column"]
+    )
+    kind, found = _search(here, reading) if whole_folder else _read_files([given], here, reading)
     if not found:
         raise CapnbError(
             f"{given} has no captions: no table or JSON that names pictures, and no text beside "
-            "them. Give a table the header image,caption, or name its columns with --image-column "
-            "and --caption-column."
+            "them. Give a table the header image,caption, or use --image-column, --caption-column "
+            f"and --encoding. {OWN_CODE}"
         )
     # An archive beside the pictures is usually the one that they came from, and is left alone.
     if pictures.archives and not any(e.file or pictures.has(e.image) for e in found):
@@ -120,28 +150,24 @@ def _read(
             pictures.open_archives()
         for archive in pictures.archives:
             reading.report("archives not opened", archive.name)
-    whole_split, test_exists = split_of_the_whole(given)
-    groups = _by_picture(found, pictures, look_beside=not images)
-    uses = Counter(group[0].id for group in groups.values())
-    examples, studies = [], {}
-    for file, group in groups.items():
-        # train/1.jpg and test/1.jpg are two images, though their files give both one id.
-        id = group[0].id if uses[group[0].id] == 1 else pictures.full_name(file)
-        examples.append(_example(id, group, reading, whole_split))
-        studies[id] = group[0].study
-    used = {example.image for example in examples}
+    dataset = _dataset(given, kind, found, reading, look_beside=not images)
+    used = reading.used | {example.image for example in dataset.examples}
     for picture in here.pictures if whole_folder and not images else ():
         if picture not in used:
             reading.report("images with no caption", picture.name)
-    declared = {example.id: example.split for example in examples if example.split}
-    examples = with_splits(examples, studies, test_exists, reading.report)
-    note(f"Read {len(examples):,} images from {given}: {kind}, {reading.summary()}.")
-    return Dataset(given.name, kind, tuple(examples), reading.problems, declared=declared)
+    for file in (file for file in here.files if file not in used):
+        is_text = re.fullmatch(rf"(?i)(?!readme|licen[sc]e).*({_TABLE}|{_OTHER_TEXT})", file.name)
+        # Around a file that is given by itself, only what seems to hold a split is worth naming.
+        is_split = file.parent == given.parent and (split_in(file.stem) or "split" in file.stem)
+        if is_text and (whole_folder or is_split):
+            reading.report("files not used", here.full_name(file))
+    note(f"Read {len(dataset):,} images from {given}: {kind}, {reading.summary()}.")
+    return dataset
 
 
 def _search(here: Folder, reading: Reading) -> tuple[str, list[Entry]]:
-    """The format and entries of the first of `_SOURCES`. Archives are opened only if needed."""
-    if not reading.pictures.pictures:
+    """The format and entries of the first of `_SOURCES` that gives any."""
+    if not reading.pictures.pictures:  # Archives are opened only if they are needed.
         here.open_archives()
     stems = {picture.with_suffix("") for picture in here.pictures}
     sidecars = {f for f in here.files if f.suffix.lower() == ".json" and f.with_suffix("") in stems}
@@ -149,7 +175,7 @@ def _search(here: Folder, reading: Reading) -> tuple[str, list[Entry]]:
     tables = [file for file in here.files if file not in sidecars or len(sidecars) == 1]
     for source in _SOURCES:
         if isinstance(source, tuple):
-            kind, found = BESIDE, _read_beside(source, here, reading)
+            kind, found = "text beside each image", _read_beside(source, here, reading)
         else:
             files = [file for file in tables if re.fullmatch(source, file.name.lower())]
             loose = [file for file in files if file not in here.archive_of]
@@ -169,59 +195,76 @@ def _read_files(files: list[Path], here: Folder, reading: Reading) -> tuple[str,
         file_kind, records = read_records(file, reading)
         if records:
             kind, read[file] = file_kind, records
-    splits = {file: split_in(file.stem) or here.split_of(file) for file in read}
+    named = {file: split_in(file.stem) or here.split_of(file) for file in read}
     shards = {here.archive_of.get(file) for file in read} - {None}
-    parts = all(re.search(r"^metadata\.|\d\.(parquet|arrow)$", f.name.lower()) for f in read)
-    by_split = all(splits.values()) and len({file.suffix for file in read}) == 1
+    parts = all(
+        re.search(r"^metadata\.|\d\.(parquet|arrow|feather)$", f.name.lower()) for f in read
+    )
+    by_split = all(named.values()) and len({file.suffix for file in read}) == 1
     if len(read) > 1 and not (by_split or parts or len(shards) == len(read)):
         names = ", ".join(map(here.full_name, list(read)[:6]))
         raise CapnbError(f"{here.root} has several caption files ({names}). Give the path of one.")
     found = []
     for file, records in read.items():
-        listed = _listed_splits(file.parent, reading) if kind == "table" else {}
+        reading.used.add(file)
+        listed = _listed_splits(file.parent, reading) if kind == "table" and not named[file] else {}
         for entry in entries(records, file, reading):
-            split = entry.split or splits[file] or listed.get(str(name_parts(entry.image)[0]))
+            split = entry.split or named[file] or listed.get(str(name_parts(entry.image)[0]))
             found.append(entry._replace(split=split))
     return kind, found
 
 
 def _listed_splits(folder: Path, reading: Reading) -> dict[str, str]:
-    """Flickr's splits are lists of names beside the captions. Test comes last, and so wins."""
-    return {
-        str(name_parts(name)[0]): SPLIT_NAMES[split]
-        for split in ("train", "dev", "val", "test")
-        for file in (folder / f"{split}.txt", folder / f"Flickr_8k.{split}Images.txt")
-        if file.is_file()
-        for name in read_text(file, reading.encoding).split()
-    }
+    """Splits may be lists of names beside the captions. Test comes last, and so wins."""
+    listed: dict[str, str] = {}
+    for word, split in sorted(SPLIT_NAMES.items(), key=lambda pair: SPLITS.index(pair[1])):
+        for file in folder.glob("*.[tT][xX][tT]"):
+            if file.stem.lower() in (word, f"flickr_8k.{word}images"):
+                reading.used.add(file)
+                text = read_text(file, reading)
+                names = [*map(str.strip, text.splitlines()), *re.findall(r"(?m)^\s*(\S+)", text)]
+                listed |= {str(name_parts(name)[0]): split for name in names}
+    return listed
 
 
 def _read_beside(suffixes: tuple[str, ...], here: Folder, reading: Reading) -> list[Entry]:
-    """a.txt or a.jpg.txt has a caption of a.jpg on each line."""
+    """a.txt or a.jpg.txt has a caption of a.jpg on each line, and a.json has its record."""
     texts = {here.full_name(f).lower(): f for f in here.files if f.suffix.lower() in suffixes}
-    records, used = [], set()
+    records = []
     for picture in reading.pictures.pictures if texts else ():
         name = reading.pictures.full_name(picture).lower()
         names = (stem + end for end in suffixes for stem in (name, os.path.splitext(name)[0]))
         for file in filter(None, map(texts.get, names)):
             if row := _sidecar(file, reading):
-                row = {"split": [reading.pictures.split_of(picture)]} | row | {"": [picture]}
+                row = {"split": [reading.pictures.split_of(picture)]} | row | {"picture": [picture]}
                 records.append(Record(here.full_name(file), row, reading.pictures.files[picture]))
-                used.add(file)
+                reading.used.add(file)
                 break
-    for file in texts.values() if records else ():
-        if file not in used and file.suffix.lower() != ".json":  # usually a picture's metadata
-            reading.report("text files not used", file.name)
     return list(entries(records, here.root, reading)) if records else []
 
 
 def _sidecar(file: Path, reading: Reading) -> dict[str, list[Any]] | None:
-    text, option = read_text(file, reading.encoding), reading.text_column
+    text, option = read_text(file, reading), reading.text_column
     if file.suffix.lower() != ".json":
         return flatten(list(filter(str.strip, text.split("\n"))), option or "caption")
     row = {name or option or "captions": v for name, v in flatten(parse_json(text, file)).items()}
-    wanted = plain(option) if option else f"{CAPTION}|{TEXT}"
-    return row if any(is_named(name, wanted) for name in row) else None
+    return row if CAPTION & set(map(base_name, row)) or option else None
+
+
+def _dataset(
+    given: Path, kind: str, found: list[Entry], reading: Reading, look_beside: bool
+) -> Dataset:
+    """One example for each picture, with all that the entries say of it."""
+    whole_split, test_exists = (None, False) if kind == "records" else split_of_the_whole(given)
+    groups = _by_picture(found, reading.pictures, look_beside)
+    uses, examples = Counter(group[0].id for group in groups.values()), []
+    for file, group in groups.items():
+        # train/1.jpg and test/1.jpg are two images, though their files give both one id.
+        id = group[0].id if uses[group[0].id] == 1 else reading.pictures.full_name(file)
+        examples.append(_example(id, group, reading, whole_split))
+    declared = {example.id: example.split for example in examples if example.split}
+    examples = with_splits(examples, test_exists, reading.report)
+    return Dataset(given.name, kind, tuple(examples), reading.problems, declared=declared)
 
 
 def _by_picture(found: list[Entry], pictures: Folder, look_beside: bool) -> dict[Path, list[Entry]]:
@@ -255,13 +298,13 @@ def _example(id: str, group: list[Entry], reading: Reading, whole_split: str | N
     if not file:
         reading.report("missing images", name)
     # Held out if it is listed twice, so that it cannot be both trained on and scored.
-    splits = [s for s in ("test", "val", "train") if any(e.split == s for e in group)]
-    if len(splits) > 1:
-        reading.report(SHARED, f"{id}, kept in {splits[0]}")
+    listed = [s for s in ("test", "val", "train") if any(e.split == s for e in group)]
+    if len(listed) > 1:
+        reading.report(SHARED, f"{id}, kept in {listed[0]}")
     place = reading.pictures.files.get(file, "") if file else ""
     # The folders above the data say nothing of splits, though one may be called dev or test.
     written = "" if place and os.path.isabs(name) else "/".join(name.split("/")[-3:])
-    split = splits[0] if splits else folder_split(written) or folder_split(place) or whole_split
+    split = listed[0] if listed else folder_split(written) or folder_split(place) or whole_split
     others = {entry.other_id for entry in group}  # if they differ, they number the captions
     other_id = others.pop() if len(others) == 1 else None
-    return Example(id, file, tuple(captions), split, name, other_id)
+    return Example(id, file, tuple(captions), split, name, other_id, group[0].study)

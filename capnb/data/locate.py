@@ -24,6 +24,10 @@ def name_parts(name: str) -> tuple[list[str], str]:
     return [part for part in stem.split("/") if part not in (".", "..")] or [""], suffix
 
 
+def is_file_name(text: str) -> bool:
+    return bool(name_parts(re.sub(r"(\.\d+)?(#\d+)?$", "", text[-300:]))[1])
+
+
 def same_ending(a: str, b: str) -> bool:
     """Whether two names agree as far as both go: 1 and cats/1.jpg do, but not dogs/1.jpg."""
     (parts, suffix), (others, other_suffix) = name_parts(a), name_parts(b)
@@ -53,13 +57,13 @@ class Names(Generic[Item]):
 
 class Folder:
     def __init__(self, root: Path, depth: int | None = None) -> None:
-        self.root = root
+        self.root = unpacked(root) if is_archive(root) else root
         self.files: dict[Path, str] = {}  # → its path within the folder, or within its archive
         self.archive_of: dict[Path, str] = {}
         self.pictures: list[Path] = []
         self._names = Names[Path]()
         self._by_number: dict[str | None, list[Path]] = defaultdict(list)
-        self._add(root, depth)
+        self._add(self.root, depth)
         self.archives = [file for file in self.files if is_archive(file)]  # not yet opened
 
     def _add(self, folder: Path, depth: int | None = None, archive: str = "") -> None:

@@ -1,6 +1,7 @@
 """Any file of captions as records. Libraries do the parsing; `fields` then says what is what."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections import Counter
@@ -8,74 +9,59 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import chardet
+from bs4 import UnicodeDammit
 
-from capnb.data.archives import unpacked_root
-from capnb.data.fields import (
-    CAPTION,
-    NAMES_A_TEXT,
-    NAMES_AN_IMAGE,
-    PREDICTION,
-    REFERENCE,
-    Reading,
-    Record,
-    has_letters,
-    is_file_name,
-    is_named,
-)
+from capnb.data.archives import check_limits, unpacked_root
+from capnb.data.fields import CAPTION, IMAGE, Reading, Record, as_text, base_name, flatten, plain
+from capnb.data.locate import is_file_name
 from capnb.data.splits import SPLIT_NAMES
-from capnb.data.tables import flatten, joined, read_table, read_workbook
+from capnb.data.tables import read_sheets, read_table
 from capnb.errors import CapnbError
 from capnb.files import write_bytes
 
 MAX_FILE_BYTES = 2**30
-# Offered more code pages than this, a detector takes the one accent of "café" for Greek.
-ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252".split()
 WRAPPERS = ("results", "predictions", "references", "captions", "data")  # keys above the captions
+_COCO_KEYS = {"info", "licenses", "type", "images", "annotations", "dataset", "id", "file_name"}
+_COCO_KEYS |= {"license", "height", "width", "date_captured", "url", "coco_url", "flickr_url"}
 
 
-def read_text(path: Path, encoding: str | None = None, unless_unicode: bool = False) -> str:
+def read_text(path: Path, reading: Reading | None = None) -> str:
+    """Decode by the byte-order mark, or as the chosen encoding, UTF-8 or Windows-1252."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise CapnbError(f"{path} is over {MAX_FILE_BYTES >> 20:,} MB. Split it into parts.")
         content = path.read_bytes()
-        guess = chardet.detect(
-            content, max_bytes=MAX_FILE_BYTES, include_encodings=ENCODINGS, compat_names=False
-        )
-        found = guess["encoding"] or "utf-8"
-        used = found if unless_unicode and found.startswith("utf") else encoding or found
-        text = content.decode(used)
     except OSError as error:
         raise CapnbError(f"Could not read {path}: {error.strerror}.") from None
-    except LookupError:
-        raise CapnbError(f"There is no encoding called {encoding!r}.") from None
-    except UnicodeDecodeError as error:
-        where = f"{path}, line {len(content[: error.start + 1].splitlines())}"
-        advice = "Save it so, or use --encoding."
-        raise CapnbError(f"{where}: this is not {used} text. {advice}") from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    expected = reading.encodings() if reading else ["utf-8"]
+    decoded = UnicodeDammit(content, user_encodings=[*expected, "windows-1252"])
+    if reading and (used := decoded.original_encoding) not in expected and "utf" not in str(used):
+        reading.report(f"files read as {used}; give --encoding if letters look wrong", path.name)
+    if "\0" in (text := decoded.unicode_markup or "")[:2]:
+        raise CapnbError(f"{path} is not UTF-8 text. Give its --encoding, such as utf-16-le.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_records(path: Path, reading: Reading) -> tuple[str, list[Record]]:
     """The format's name, and the records. A file of settings or of prose has none."""
     suffix = path.suffix.lower()
-    if suffix in (".parquet", ".arrow"):
+    if suffix in (".parquet", ".arrow", ".feather"):
         return suffix[1:].title(), list(_arrow(path))
     if suffix in (".xlsx", ".xls", ".ods"):
-        return "workbook", read_workbook(path, reading)
-    text = read_text(path, reading.encoding, reading.results)  # it may be for the references alone
+        return "workbook", _joined(read_sheets(path, reading), path, reading)
+    text = read_text(path, reading)
     if suffix not in (".json", ".jsonl") and not re.match(r'\s*(\{\s*["}]|\[\s*[\[\]{])', text):
         return "table", read_table(text, path, reading)
-    content = parse_json(text, path)
     try:
-        if _begins_with(content, "images", "sentences"):
-            return "Karpathy", list(_karpathy(content["images"]))
-        if _begins_with(content, "annotations", "image_id") or (
-            _begins_with(content, "images", "file_name")
-            and not any(is_named(key, NAMES_A_TEXT) for key in content["images"][0])
-        ):
-            return "COCO", list(_coco(content, path))
-        return "JSON", _json(content, "entry 1", path, reading)
+        content = parse_json(text, path)
+        is_karpathy = "sentences" in _first_of(content, "images")
+        if not (is_karpathy or "image_id" in _first_of(content, "annotations")):
+            return "JSON", _json(content, path, reading)
+        for key in sorted(content.keys() - _COCO_KEYS):
+            reading.report("fields not used", f"{key!r} in {path.name}")
+        if is_karpathy:
+            return "Karpathy", list(_karpathy(content["images"], reading.image_column))
+        return "COCO", list(_coco(content, path))
     except RecursionError:
         raise CapnbError(f"{path}: the JSON is nested too deeply.") from None
     except (KeyError, TypeError, AttributeError) as error:
@@ -91,12 +77,7 @@ def parse_json(text: str, path: Path) -> Any:
             raise CapnbError(f"{path} has the key {key!r} twice. Give it once, with a list.")
         return found
 
-    decode = json.JSONDecoder(
-        parse_int=str,
-        parse_float=lambda text: text.removesuffix(".0"),
-        strict=False,
-        object_pairs_hook=unique,
-    ).raw_decode
+    decode = json.JSONDecoder(parse_int=str, strict=False, object_pairs_hook=unique).raw_decode
     values, end = [], 0
     try:
         while start := re.compile(r"\S").search(text, end):
@@ -104,69 +85,56 @@ def parse_json(text: str, path: Path) -> Any:
             values.append(value)
     except json.JSONDecodeError as error:
         raise CapnbError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-    except RecursionError:
-        raise CapnbError(f"{path}: the JSON is nested too deeply.") from None
     return values[0] if len(values) == 1 else values
 
 
-def _begins_with(content: Any, key: str, inner_key: str) -> bool:
+def _first_of(content: Any, key: str) -> dict[str, Any]:
     items = content.get(key) if isinstance(content, dict) else None
-    first = items[0] if isinstance(items, list) and items else None
-    return isinstance(first, dict) and inner_key in first
+    return items[0] if isinstance(items, list) and items and isinstance(items[0], dict) else {}
 
 
 def _coco(content: dict[str, Any], path: Path) -> Iterator[Record]:
-    files: dict[str, str] = {}
+    images: dict[str, dict[str, Any]] = {}
     for image in content.get("images") or ():
-        name = image.get("file_name") or image["id"]
-        if files.setdefault(image["id"], name) != name:
+        fields = {key: value for key, value in image.items() if key not in _COCO_KEYS}
+        fields["file_name"] = image.get("file_name") or image["id"]
+        if images.setdefault(as_text(image["id"]), fields)["file_name"] != fields["file_name"]:
             raise CapnbError(f"{path}: the image id {image['id']} stands for two files.")
-    notes = content.get("annotations") or []
-    captioned = {note["image_id"] for note in notes}
-    bare = [{"image_id": id, "caption": []} for id in files if id not in captioned]
-    for number, note in enumerate(notes + bare, start=1):
-        id, _ = note.pop("image_id"), note.pop("id", None)  # the second numbers the captions
-        fields = flatten(note | {"file_name": files.get(id, id)})
-        yield Record(f"annotation {number}", fields, str(id))
+    captioned = {as_text(note["image_id"]) for note in content["annotations"]}
+    bare = [{"image_id": id} for id in images if id not in captioned]
+    for number, note in enumerate(content["annotations"] + bare, start=1):
+        id, _ = as_text(note.pop("image_id")), note.pop("id", None)  # `id` numbers the captions
+        yield Record(f"annotation {number}", flatten(note | images.get(id, {"file_name": id})), id)
 
 
-def _karpathy(images: list[Any]) -> Iterator[Record]:
+def _karpathy(images: list[Any], image_column: str | None) -> Iterator[Record]:
     for number, image in enumerate(images, start=1):
-        sentences = [s if isinstance(s, dict) else {"raw": s} for s in image["sentences"]]
+        sentences = [s if isinstance(s, dict) else {"raw": s} for s in image.pop("sentences")]
         for sentence in sentences:
-            tokens = sentence.pop("tokens", ())
-            sentence.setdefault("raw", " ".join(tokens))
-        name = "/".join(filter(None, [image.get("filepath"), image["filename"]]))
-        record = {"file_name": name, "split": image.get("split"), "sentences": sentences}
-        # COCO's imgid is a running number, and would be mistaken for another image's cocoid.
-        record["id"] = None if "cocoid" in image else image.get("imgid")
-        id = str(image.get("cocoid") or image["filename"])
-        yield Record(f"image {number}", flatten(record), id)
+            sentence.setdefault("raw", " ".join(sentence.pop("tokens", ())))
+            sentence.pop("imgid", None)
+        id = image.get("imgid" if image_column == "imgid" else "cocoid") or image["filename"]
+        name = "/".join(filter(None, [image.pop("filepath", ""), image.pop("filename")]))
+        if "cocoid" in image:  # Its imgid is a running number, and may be another image's cocoid.
+            image.pop("imgid", None)
+        fields = flatten(image | {"file_name": name, "sentences": sentences})
+        yield Record(f"image {number}", fields, as_text(id))
 
 
-def _json(value: Any, place: str, path: Path, reading: Reading) -> list[Record]:
-    """Records in a list or under a key, [image, captions] pairs, or captions under each image."""
-    if isinstance(value, list) and value and isinstance(value[0], str):
-        return [Record(place, flatten({"image": value[0], "caption": value[1:]}))]
-    records = []
-    for number, item in enumerate(value if isinstance(value, list) else (), start=1):
-        is_record = isinstance(item, dict) and not all(map(reading.names_a_picture, item))
-        inner = [] if is_record else _json(item, f"entry {number}", path, reading)
-        records += inner or [Record(f"entry {number}", flatten(item))]
+def _json(value: Any, path: Path, reading: Reading) -> list[Record]:
+    """Records in a list or under a key, or captions under each image's name."""
     if not isinstance(value, dict):
-        return records
-    if 2 * sum(map(is_file_name, value)) <= len(value):
-        parts = {k: _json(v, place, path, reading) for k, v in value.items() if _wraps(k, v)}
-        unwanted = REFERENCE if reading.results else f"{PREDICTION}|result"
-        if any(parts.values()):
-            wanted = {k: v for k, v in parts.items() if not re.search(unwanted, k.lower())}
-            return joined(wanted or parts, path)
-        has_text = any(is_named(k, NAMES_A_TEXT) or is_file_name(str(v)) for k, v in value.items())
-        if len(value) > 1 and has_text and _is_record(value):
-            return [Record(place, flatten(value))]
-        fit = sum(_could_be_captions(key, item, reading) for key, item in value.items())
-        if 2 * fit <= len(value) or any(is_named(key, CAPTION) for key in value):
-            return []  # settings, statistics, or one picture's own file
+        items = enumerate(value if isinstance(value, list) else (), start=1)
+        return [Record(f"entry {number}", flatten(item)) for number, item in items]
+    if wrappers := [key for key in value if _wraps(value, key)]:
+        parts = {key: [] for key in value if isinstance(value[key], list | dict)}
+        return _joined(parts | {k: _json(value[k], path, reading) for k in wrappers}, path, reading)
+    if len(value) > 1 and IMAGE & set(map(plain, value)):
+        return [Record("entry 1", flatten(value))]
+    fit = sum(_could_be_captions(key, item, reading) for key, item in value.items())
+    if 2 * fit <= len(value) or any(plain(key) in CAPTION for key in value):
+        return []  # It holds settings, statistics, or one picture's own record.
+    records = []
     for number, (key, item) in enumerate(value.items(), start=1):
         row = {name or "caption": texts for name, texts in flatten(item).items()}
         records.append(Record(f"entry {number}", {"image_id": [key]} | row))
@@ -176,28 +144,33 @@ def _json(value: Any, place: str, path: Path, reading: Reading) -> list[Record]:
 def _could_be_captions(key: str, value: Any, reading: Reading) -> bool:
     text = "".join(str(text) for texts in flatten(value).values() for text in texts)
     is_prose = text.count(" ") >= 2 or not text.isascii()
-    return has_letters(text) and (reading.results or reading.names_a_picture(key) or is_prose)
+    is_name = reading.results or reading.type_of(key) in ("file", "id")
+    return any(map(str.isalpha, text)) and (is_name or is_prose)
 
 
-def _is_record(value: Any) -> bool:
-    return isinstance(value, dict) and any(
-        is_named(key, NAMES_AN_IMAGE) or is_file_name(str(item)) for key, item in value.items()
-    )
+def _wraps(content: dict[str, Any], key: str) -> bool:
+    """Whether a key holds records, or captions by image, and is not an image's own name."""
+    if isinstance(content[key], dict) or key.lower() in SPLIT_NAMES:
+        return key.lower() in (*SPLIT_NAMES, *WRAPPERS)
+    first = _first_of(content, key)
+    has_image = any(base_name(k) in IMAGE or is_file_name(str(v)) for k, v in first.items())
+    return has_image and not (key.isdigit() or is_file_name(key) or key in first.values())
 
 
-def _wraps(key: str, value: Any) -> bool:
-    """Whether a key holds records, or captions by image, and is not an image's own id."""
-    if isinstance(value, dict) or key.lower() in SPLIT_NAMES:
-        is_known = key.lower() in (*SPLIT_NAMES, *WRAPPERS)
-        return is_known or all(map(is_file_name, value or [""]))
-    first = value[0] if isinstance(value, list) and value else {}
-    return _is_record(first) and not key.isdigit() and key not in first.values()
+def _joined(parts: dict[str, list[Record]], path: Path, reading: Reading) -> list[Record]:
+    """A file's sheets or lists make one data set only if each is named after a split."""
+    used = [name for name in parts if parts[name] and not reading.is_other_side(name)]
+    splits = {name: {"split": [name]} for name in parts if name.lower() in SPLIT_NAMES}
+    if len(used) > 1 and set(used) - splits.keys():
+        raise CapnbError(f"{path}: {' and '.join(map(repr, used))} each hold captions. Keep one.")
+    for name in (name for name in parts if used and not parts[name]):
+        reading.report("fields not used", f"{name!r} in {path.name}")
+    return [Record(r.place, splits.get(name, {}) | r.fields) for name in used for r in parts[name]]
 
 
 def _arrow(path: Path) -> Iterator[Record]:
     """Hugging Face keeps a picture as {"bytes", "path"}. The bytes become a file in the cache."""
-    import pyarrow  # slow to import, and few data sets need it
-    import pyarrow.parquet
+    import pyarrow.parquet  # slow to import, and few data sets need it
 
     def stored(value: Any) -> Any:
         if isinstance(value, list):
@@ -211,12 +184,20 @@ def _arrow(path: Path) -> Iterator[Record]:
             write_bytes(file, content)
         return file
 
+    def batches() -> Iterator[Any]:
+        source = pyarrow.memory_map(str(path))
+        if source.read_at(4, 0) == b"PAR1":
+            return pyarrow.parquet.ParquetFile(source).iter_batches(16)
+        if source.read_at(6, 0) == b"ARROW1":  # as Feather is
+            reader = pyarrow.ipc.open_file(source)
+            return map(reader.get_batch, range(reader.num_record_batches))
+        return pyarrow.ipc.open_stream(source)
+
     try:
-        if path.suffix.lower() == ".parquet":
-            batches = pyarrow.parquet.ParquetFile(path).iter_batches(256)
-        else:
-            batches = pyarrow.ipc.open_stream(pyarrow.memory_map(str(path)))
-        for number, row in enumerate((row for b in batches for row in b.to_pylist()), start=1):
+        for size in itertools.accumulate(batch.nbytes for batch in batches()):
+            check_limits(path, 0, size)  # All of it is measured before any of it is written.
+        rows = (row for batch in batches() for row in batch.to_pylist())
+        for number, row in enumerate(rows, start=1):
             yield Record(f"row {number}", flatten({key: stored(v) for key, v in row.items()}))
     except (pyarrow.ArrowException, OSError) as error:
         raise CapnbError(f"Could not read {path}: {error}") from None

@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -76,14 +76,11 @@ def drawn_splits(names: Iterable[str]) -> dict[str, str]:
 
 
 def with_splits(
-    examples: list[Example],
-    studies: Mapping[str, str | None],
-    test_exists: bool,
-    report: Callable[[str, str], None],
+    examples: list[Example], test_exists: bool, report: Callable[[str, str], None]
 ) -> list[Example]:
-    """Make the splits that are missing. `studies` names the views that must stay together."""
+    """Make the splits that are missing. `test_exists` says that held-out data lies elsewhere."""
     copies = identical_files(examples)
-    made = _made_splits(examples, studies, copies, test_exists)
+    made = _made_splits(examples, copies, test_exists)
     splits = {example.id: made.get(example.id, example.split) for example in examples}
     for ids in copies:
         shared = len({splits[id] for id in ids} - {None}) > 1
@@ -97,10 +94,7 @@ def with_splits(
 
 
 def _made_splits(
-    examples: list[Example],
-    studies: Mapping[str, str | None],
-    copies: list[list[str]],
-    test_exists: bool,
+    examples: list[Example], copies: list[list[str]], test_exists: bool
 ) -> dict[str, str | None]:
     given = {example.split for example in examples} - {None}
     if "val" in given or given == {"test"}:
@@ -110,7 +104,7 @@ def _made_splits(
     for example in pool:  # where every folder has its image.jpg, the folder tells them apart
         common = uses[example.name] > max(20, HELD_OUT * len(pool))
         folder = f"{Path(example.image or example.id).parent.name}/" if common else ""
-        names[example.id] = studies[example.id] or folder + _COPY.sub("", example.name)
+        names[example.id] = example.study or folder + _COPY.sub("", example.name)
     drawn = drawn_splits(names.values())
     if test_exists or "test" in given:
         drawn = {name: "train" if split == "test" else split for name, split in drawn.items()}

@@ -3,13 +3,15 @@
 import gzip
 import json
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from capnb.data import Dataset, Example
-from capnb.data.fields import Reading, entries, is_file_name
-from capnb.data.locate import Folder, Names, number_of
+from capnb.data import Dataset, Example, split_words
+from capnb.data.dataset import problem_lines
+from capnb.data.fields import Reading, entries
+from capnb.data.locate import Folder, Names, is_file_name, number_of
 from capnb.data.records import read_records
 from capnb.errors import CapnbError, warn
 from capnb.files import shipped_folder, write_bytes
@@ -53,7 +55,7 @@ def read_results(
         if not entry.captions[0]:
             reading.report("empty captions", entry.place)
         captions[entry.id], captions.ids[entry.id] = entry.captions[0], entry.other_id
-    odd = "".join(f"; {kind}: {len(places):,}" for kind, places in reading.problems.items())
+    odd = "".join(f"; {line}" for line in problem_lines(reading.problems))
     note(f"Read {len(captions):,} results from {path}: {kind}, {reading.summary()}{odd}.")
     return captions
 
@@ -61,7 +63,9 @@ def read_results(
 def captions_by_id(captions: Mapping[str, str], dataset: Dataset) -> dict[str, str]:
     """The captions under the data set's ids. One way of naming images must fit every result."""
     about_text = [
-        line for line in dataset.problem_lines() if not re.match("[^:]*(image|archive)", line)
+        line
+        for line in dataset.problem_lines()
+        if not re.match("[^:]*(image|archive|files not)", line)
     ]
     if about_text:  # the rest are about pictures and splits, which a score does not need
         warn(f"{dataset.name}: {'; '.join(about_text)}")
@@ -86,7 +90,8 @@ def captions_by_id(captions: Mapping[str, str], dataset: Dataset) -> dict[str, s
     if any(other != matches for other in fitting.values()):
         raise CapnbError(
             f"The results fit {dataset.name} by {' and by '.join(fitting)}, which disagree. Name "
-            f"each result's image in one way only, as in {examples[0].id!r}."
+            "the references' column that the results go by with --image-column: in a Karpathy "
+            "file, that is imgid or filename."
         )
     found: dict[str, str] = {}
     for name, ids in matches.items():
@@ -98,6 +103,37 @@ def captions_by_id(captions: Mapping[str, str], dataset: Dataset) -> dict[str, s
         if (first := found.setdefault(ids[0], name)) != name:
             raise CapnbError(f"{first!r} and {name!r} are one image of {dataset.name}. Keep one.")
     return {id: captions[name] for id, name in found.items()}
+
+
+def check_for_marks(captions: Collection[str], references: Collection[str]) -> None:
+    """Refuse a last word that is on every caption of one side, and nowhere on the other.
+
+    It is very likely a model's own end mark, which lowers the scores. Only the user can be sure.
+    """
+    for side, texts, others in (
+        ("result", captions, references),
+        ("reference", references, captions),
+    ):
+        lines = {tuple(text.split()) for text in texts if text.strip()}
+        firsts, lasts = ({line[place] for line in lines} for place in (0, -1))
+        if len(lines) < 3 or len(lasts) > 1:
+            continue
+        known = {word for text in others for word in split_words(text)}
+        ends = [*firsts, *lasts] if len(firsts) == 1 else [*lasts]
+        marks = [end for end in ends if not known.issuperset(split_words(end))]
+        if lasts <= set(marks):
+            raise CapnbError(
+                f"Every {side} ends in {marks[-1]!r}, a word that the other side never has. If it "
+                f"marks a caption's end, drop it with --marks {shlex.quote(','.join(marks))}. To "
+                "score it as a word, give --marks ''."
+            )
+
+
+def without_marks(text: str, marks: Collection[str]) -> str:
+    """The text less any of these words at its start and its end."""
+    words = text.split()
+    kept = [place for place, word in enumerate(words) if word not in marks]
+    return " ".join(words[kept[0] : kept[-1] + 1]) if kept else ""
 
 
 def _fits(matches: Matches) -> bool:

@@ -115,6 +115,12 @@ def test_ids_that_a_spreadsheet_rounds_are_refused(tmp_path, files):
         load(write(tmp_path, files))
 
 
+def test_a_row_of_totals_is_no_picture(tmp_path):
+    rows = [("image", "caption", "stars"), *((*pair, 1) for pair in PAIRS), ("Total", "", 4)]
+    dataset = load(write(tmp_path, PICTURES | {"c.csv": table(*rows)}))
+    assert len(dataset) == 4 and dataset.problems == {"lines that are not rows": ["c.csv line 6"]}
+
+
 def test_a_parquet_map_has_a_field_for_each_key(tmp_path):
     texts = pyarrow.map_(pyarrow.string(), pyarrow.string())
     schema = pyarrow.schema({"image": pyarrow.string(), "caption": texts})

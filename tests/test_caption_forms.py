@@ -80,6 +80,7 @@ def test_brackets_and_quotes_in_a_caption_stay(tmp_path, caption):
         ("['A dog's bone', 'A cat']", "line 1: .*cut short"),
         ("['a', 'dog', 'runs']", "lists of words"),
         ("[['the', 'dog'], ['the', 'cat']]", "lists of words"),
+        ('["A dog", "A cat"] and more', "line 1: .*is a list"),
         ("['A dog', ...]", "line 1: .*cut short"),
     ],
 )

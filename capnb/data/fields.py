@@ -22,14 +22,16 @@ from capnb.data.splits import SPLIT_NAMES
 from capnb.errors import CapnbError
 
 # The standard names, as `base_name` spells them.
-FILE = {"image", "img", "photo", "picture", "file", "filename", "filepath", "path", "imagepath"}
+FILE = {"image", "img", "photo", "picture", "file", "filename", "filepath", "path"}
+FILE |= {"imagename", "imagefile", "imagefilename", "imagepath", "imgname", "imgpath"}
 IMAGE_ID, ID = {"imageid", "imgid", "photoid"}, {"id", "key"}
 IMAGE = FILE | IMAGE_ID | ID
 REFERENCE = {"reference", "ref", "referencecaption", "groundtruth", "gt", "gtcaption"}
 CAPTION = {"caption", "text", "txt", "comment", "description", "sentence", "raw", "alt", "alttext"}
 CAPTION |= {"gpt", "assistant"} | REFERENCE
 PREDICTION = {"prediction", "pred", "predictedcaption", "generatedcaption", "generatedtext"}
-FLAG = {"isprecanned", "isrejected", "isspam", "spam", "isflagged", "flagged", "wascancelled"}
+FLAG = {"precanned", "rejected", "spam", "flagged"}
+FLAG |= {f"is{flag}" for flag in FLAG} | {"wascancelled"}  # The last is Label Studio's.
 NOT_A_RESULT = REFERENCE | {"prompt", "candidate", "sample"}
 OWN_CODE = """Any other form can be read with your own code:
     table = pandas.read_csv(path)
@@ -44,7 +46,7 @@ _MARKS = re.compile(rf"^(({_MARK}) ?)+|( ?({_MARK}))+$", re.IGNORECASE)
 _PLURAL = "(caption|sentence|text|description)s$|reference|^refs?$|truth|^gts?$"
 _STRING = r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 _UNREAD_LIST = re.compile(
-    r"""(c\(|(np\.)?array\(\[|[\[{][\s\[{]*)(b|np\.str_\()?['"](?!.*\] \w)"""  # c("A dog")
+    r"""(c\(|(np\.)?array\(\[|[\[{][\s\[{]*)(b|np\.str_\()?['"](?![^,]*\] \w)"""  # c("A dog")
     r"""|\(['"].*['"],|[\[{][^\]]*([,;|]|\. )[^\]]*[\]}]$"""  # ('A dog',) or [A dog, a cat]
 )
 
@@ -263,6 +265,12 @@ def entries(records: Sequence[Record], path: Path, reading: Reading) -> Iterator
         pictures, cells = record.values([image]), record.values(texts, empty=True)
         if not pictures:
             raise CapnbError(f"{where}: this caption names no image.")
+        if not any(cells) and (fields.types[image], reading.type_of(pictures[0])) == (
+            "file",
+            "text",
+        ):
+            reading.report("lines that are not rows", where)  # such as a spreadsheet's total
+            continue
         if len(pictures) == len(cells) - cells.count("") > 1:
             raise CapnbError(
                 f"{where}: the captions could be one for each image, or all for each. Write a "

@@ -127,6 +127,7 @@ def _json(value: Any, path: Path, reading: Reading) -> list[Record]:
         items = enumerate(value if isinstance(value, list) else (), start=1)
         return [Record(f"entry {number}", flatten(item)) for number, item in items]
     if wrappers := [key for key in value if _wraps(value, key)]:
+        parts: dict[str, list[Record]]
         parts = {key: [] for key in value if isinstance(value[key], list | dict)}
         return _joined(parts | {k: _json(value[k], path, reading) for k in wrappers}, path, reading)
     if len(value) > 1 and IMAGE & set(map(plain, value)):

@@ -218,8 +218,8 @@ def test_text_is_read_as_it_was_written(tmp_path, text, plain_rows, encoding):
     ],
     ids=range(7),
 )
-def test_text_that_is_not_unicode_is_reported_with_the_option(tmp_path, content):
-    with pytest.warns(CapnbWarning, match="--encoding"):
+def test_text_in_another_script_is_refused_and_not_garbled(tmp_path, content):
+    with pytest.raises(CapnbError, match="--encoding"):
         capnb.load_dataset(
             write(tmp_path, {"c": b"image,caption\n" + (b"a.jpg," + content + b"\n") * 8}) / "c"
         )

@@ -35,10 +35,13 @@ def read_text(path: Path, reading: Reading | None = None) -> str:
         raise CapnbError(f"Could not read {path}: {error.strerror}.") from None
     expected = reading.encodings() if reading else ["utf-8"]
     decoded = UnicodeDammit(content, user_encodings=[*expected, "windows-1252"])
-    if reading and (used := decoded.original_encoding) not in expected and "utf" not in str(used):
+    text, used = decoded.unicode_markup or "", str(decoded.original_encoding)
+    is_a_guess = used not in expected and "utf" not in used
+    # Any bytes fit Windows-1252, but no Western word has four accented letters in a row.
+    if "\0" in text[:2] or (is_a_guess and re.search(r"[^\0-\x7f]{4}", text)):
+        raise CapnbError(f"{path} is not UTF-8. Give its --encoding, such as utf-16-le or cp1251.")
+    if reading and is_a_guess:
         reading.report(f"files read as {used}; give --encoding if letters look wrong", path.name)
-    if "\0" in (text := decoded.unicode_markup or "")[:2]:
-        raise CapnbError(f"{path} is not UTF-8 text. Give its --encoding, such as utf-16-le.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -23,8 +23,9 @@ from export_graphs import Graph, graphs, to_onnx
 from capnb import Captioner
 from capnb.book import photos
 from capnb.captioner import DEFAULT_MODEL
-from capnb.errors import CapnbError
-from capnb.features import names
+from capnb.data.vocabulary import Vocabulary
+from capnb.errors import CAUTION, CapnbError
+from capnb.features.names import NO_SCENE
 from capnb.files import write_bytes
 from capnb.runs.model_files import load_model
 from capnb.settings.environment import cache_folder
@@ -53,8 +54,9 @@ def cached(name: str, digest: str, make: Callable[[], bytes]) -> Path:
 def digest_of(graph: Graph) -> str:
     """Of its weights, its settings and the files of its code."""
     digest = hashlib.sha256()
-    for tensor in graph.state_dict().values():
-        digest.update(tensor.contiguous().numpy())
+    # The names' tables are buffers that `state_dict` leaves out.
+    for tensor in [*graph.parameters(), *graph.buffers()]:
+        digest.update(tensor.detach().contiguous().numpy())
     for module in graph.modules():
         settings = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str)}
         digest.update(repr(settings | {"training": None}).encode())
@@ -83,25 +85,23 @@ def runtime_file(name: str) -> bytes:
         return archive.extractfile(f"package/dist/{name}").read()
 
 
-def as_json(name: names.Name) -> dict[str, Any]:
-    """Less what belongs to one picture."""
-    return {key: value for key, value in vars(name).items() if key != "unseen"}
+def no_scene_messages(vocabulary: Vocabulary) -> dict[int, str]:
+    """What the page says when one of these tokens leads the shortlist: see `Captioner.no_scene`."""
+    messages = {}
+    for name in vocabulary.names:
+        if name.kind == NO_SCENE:
+            message = f"This picture looks like a {name.text}, so it has no scene to caption."
+            for form, _ in name.forms():
+                messages[vocabulary.ids[form]] = message
+    return messages
 
 
 def rules_of(captioner: Captioner) -> dict[str, Any]:
     """What turns the graphs' numbers into sentences."""
-    listed = captioner.names.names if captioner.names else []
     return {
         "tokens": captioner.vocabulary.tokens,
-        "names": [as_json(name) for name in listed],
-        "placeholders": {names.ONE: "singular", names.MANY: "plural"},
-        "thing": as_json(names.THING),
-        "person": sorted(names.PERSON),
-        "people": sorted(names.PEOPLE),
-        "measures": sorted(names._MEASURES),
-        "links": sorted(names._LINKS),
-        "not_adjectives": sorted(names._NOT_ADJECTIVES),
-        "image_size": captioner.recipe.backbone.image_size,
+        "after_an": sorted(captioner.vocabulary.after_an),
+        "no_scene": no_scene_messages(captioner.vocabulary),
         "steps": captioner.recipe.text.max_length + 1,  # the end token takes one
     } | captioner.recipe.decode.model_dump(mode="json")
 
@@ -133,8 +133,15 @@ def export(folder: Path, source: str = DEFAULT_MODEL) -> None:
     for name, photo in photos().items():
         if name in EXAMPLES:
             photo.save(folder / f"{name}.jpg", quality=92)
-    manifest = {"runtimes": runtimes, "model": model, "examples": EXAMPLES}
-    manifest["beam_size"] = recipe.decode.beam_size
+    manifest = {
+        "runtimes": runtimes,
+        "model": model,
+        "examples": EXAMPLES,
+        "image_size": recipe.backbone.image_size,
+        "beam_size": recipe.decode.beam_size,
+        "guidance": recipe.naming.guidance if recipe.naming else None,
+        "caution": CAUTION,
+    }
     # Last, because the page takes it to mean that everything is here.
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=1))
 

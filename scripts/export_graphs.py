@@ -1,8 +1,10 @@
 """A captioner as ONNX graphs. Each is a small module around the package's own networks.
 
 Shapes: N regions of F features, K captions of t tokens so far, D model width, V vocabulary size.
+An open vocabulary adds a shortlist of S names, and embeddings of width E, compressed to width C.
 """
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from capnb import Captioner
-from capnb.features.names import SCALE, SEEN
-from capnb.models import Regions, State
+from capnb.models import CaptionModel, OpenVocabulary, Regions, State
+from capnb.models.interface import Step, Tensors
 
 BLOCK = 64  # how many 8-bit weights share a scale
 
@@ -22,6 +24,7 @@ class Graph(nn.Module):
     outputs: tuple[str, ...]
     varying: dict[str, tuple[int, ...]] = {}  # the inputs' axes whose length changes between calls
     bits = 16  # for each weight. The captioner's are saved with 16, so they lose nothing
+    name_embeddings: np.ndarray | None = None  # (V, E), if the graph holds them
 
 
 class Backbone(Graph):
@@ -41,70 +44,121 @@ class Backbone(Graph):
         return F.adaptive_avg_pool2d(found, self.grid)[0].flatten(1).T
 
 
-class Namer(Graph):
-    outputs, bits = ("asking", "number", "is_new", "seen"), 8
+class Encoder(Graph):
+    outputs: tuple[str, ...] = ("image",)
 
-    def __init__(self, captioner: Captioner, features: Tensor) -> None:
+    def __init__(self, model: CaptionModel, features: Tensor) -> None:
         super().__init__()
-        names, self.confidence = captioner.names, captioner.recipe.naming.confidence
-        new = [name.singular not in captioner.familiar for name in names.names]
-        self.embeddings = nn.Buffer(torch.from_numpy(names.embeddings))
-        self.frequencies = nn.Buffer(torch.tensor([name.frequency for name in names.names]))
-        self.new, self.scale = nn.Buffer(torch.tensor(new).float()), SCALE
-        self.inputs = {"features": features}
+        self.model, self.inputs = model, {"features": features}
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
-        """`Names.best_new`, `ask` and `in_picture`, which are NumPy's and cannot be exported."""
-        width = self.embeddings.shape[1]
-        cosines = F.linear(features[:1, -width:], self.embeddings)[0]  # (names,)
-        chances = (self.scale * cosines + self.frequencies).softmax(dim=0)
-        number = chances.argmax(dim=0, keepdim=True)
-        is_new = self.new[number] * (chances * self.new).sum() > self.confidence
-        request = F.pad(self.embeddings[number], (features.shape[1] - width, 0))
-        return features + request, number.int(), is_new, chances.topk(SEEN).indices.int()
+        return (self.image_of(self.model.encode(Regions(features[None]))),)
+
+    def image_of(self, state: State) -> Tensor:
+        """(decoder layers, encoder levels, N, 2 D): the keys and values that words attend to."""
+        layers = [layer for name, layer in state.per_image.items() if name.startswith("image")]
+        return torch.cat(layers)
 
 
-class Encoder(Graph):
-    outputs = ("image",)
+class NamingEncoder(Encoder):
+    """The encoder of an open vocabulary, which also gives what its output layer needs."""
 
-    def __init__(self, captioner: Captioner, features: Tensor) -> None:
-        super().__init__()
-        self.model, self.inputs = captioner.model, {"features": features}
+    outputs = ("image", "shortlist", "evidence", "picture")
 
-    def forward(self, features: Tensor) -> Tensor:
-        """(N, F) → (decoder layers, encoder levels, N, 2 D): the keys and values that words read"""
-        return torch.cat([*self.model.encode(Regions(features[None])).per_image.values()])
+    def __init__(self, model: OpenVocabulary, features: Tensor) -> None:
+        super().__init__(model, features)
+        self.name_embeddings = model.embeddings.numpy()
+
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        """(N, F) → the image, (1, S) tokens, likeliest first, their (1, S) evidence, and (1, C)"""
+        state = self.model.encode(Regions(features[None]))
+        seen = state.per_image
+        return self.image_of(state), seen["shortlist"].int(), seen["evidence"], seen["picture"]
 
 
 class Decoder(Graph):
-    outputs = ("log_probs", "attention", "next_cache")
+    outputs: tuple[str, ...] = ("log_probs", "attention", "next_cache")
     varying = {"tokens": (0,), "cache": (0, 1)}
 
-    def __init__(self, captioner: Captioner, image: Tensor) -> None:
+    def __init__(self, model: CaptionModel, encoded: Tensors) -> None:
         super().__init__()
-        self.model = captioner.model
+        self.model, image = model, encoded["image"]
+        tokens = torch.zeros(3, dtype=torch.int32)
         cache = torch.zeros(3, 5, len(image), image.shape[-1])
-        self.inputs = {"image": image, "tokens": torch.zeros(3, dtype=torch.int32), "cache": cache}
+        self.inputs = {"tokens": tokens, "cache": cache} | encoded
 
-    def forward(self, image: Tensor, tokens: Tensor, cache: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, tokens: Tensor, cache: Tensor, image: Tensor) -> tuple[Tensor, ...]:
         """(K,) tokens and their (K, t, layers, 2 D) past → (K, V), (K, N), (K, t + 1, ...)"""
-        state = State(
+        step = self.model.step(self.state_of(cache, image), tokens[None], maps=True)
+        return self.outputs_of(step)
+
+    def state_of(self, cache: Tensor, image: Tensor) -> State:
+        return State(
             {f"image{i}": layer[None] for i, layer in enumerate(image)},
             {f"words{i}": layer[None] for i, layer in enumerate(cache.unbind(dim=2))},
         )
-        step = self.model.step(state, tokens[None], maps=True)
+
+    def outputs_of(self, step: Step) -> tuple[Tensor, ...]:
         attention = step.maps["attention"][0].mean(dim=(1, 2))  # over layers and levels
-        cache = torch.stack([*step.state.per_caption.values()], dim=3)[0]
-        return step.logits[0].log_softmax(dim=-1), attention, cache
+        past = step.state.per_caption
+        layers = [layer for name, layer in past.items() if name.startswith("words")]
+        return step.logits[0].log_softmax(dim=-1), attention, torch.stack(layers, dim=3)[0]
+
+
+class NamingDecoder(Decoder):
+    """The decoder of an open vocabulary, with its guidance as an input for the page's slider."""
+
+    outputs = (*Decoder.outputs, "next_said")
+    varying = Decoder.varying | {"said": (0,)}
+
+    def __init__(self, model: OpenVocabulary, encoded: Tensors) -> None:
+        super().__init__(model, encoded)
+        said = torch.zeros(len(self.inputs["tokens"]), encoded["shortlist"].shape[1])
+        self.inputs |= {"said": said, "guidance": torch.zeros(1)}
+        # Only training hides names, so the encoder need not send its mask of them.
+        self.hidden = nn.Buffer(torch.zeros(1, model.words.num_embeddings, dtype=torch.bool))
+
+    def forward(
+        self,
+        tokens: Tensor,
+        cache: Tensor,
+        image: Tensor,
+        shortlist: Tensor,
+        evidence: Tensor,
+        picture: Tensor,
+        said: Tensor,
+        guidance: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """`said`, (K, S), starts as zeros, and goes from step to step as the cache does."""
+        plain = self.state_of(cache, image)
+        seen = {
+            "shortlist": shortlist.long(),
+            "evidence": evidence,
+            "picture": picture,
+            "hidden": self.hidden,
+        }
+        state = State(plain.per_image | seen, plain.per_caption | {"said": said[None]})
+        # A shallow copy shares the weights, and leaves the captioner's own guidance as it was.
+        model = copy.copy(self.model)
+        model.guidance = guidance
+        # The output layer indexes its tables by the tokens, which in ONNX takes 64 bits.
+        step = model.step(state, tokens[None].long(), maps=True)
+        return *self.outputs_of(step), step.state.per_caption["said"][0]
 
 
 @torch.no_grad()
+def encoder_and_decoder(model: CaptionModel, features: Tensor) -> dict[str, Graph]:
+    """`features`, (N, F), are an example of a picture's."""
+    has_names = isinstance(model, OpenVocabulary)
+    encoder = (NamingEncoder if has_names else Encoder)(model, features).eval()
+    encoded = dict(zip(encoder.outputs, encoder(features), strict=True))
+    decoder = (NamingDecoder if has_names else Decoder)(model, encoded)
+    return {"encoder": encoder, "decoder": decoder}
+
+
 def graphs(captioner: Captioner, feature_width: int) -> dict[str, Graph]:
     features = torch.zeros(captioner.recipe.backbone.grid**2, feature_width)
-    encoder = Encoder(captioner, features).eval()
-    namer = {"namer": Namer(captioner, features)} if captioner.names else {}
-    decoder = Decoder(captioner, encoder(features))
-    return {"backbone": Backbone(captioner), **namer, "encoder": encoder, "decoder": decoder}
+    return {"backbone": Backbone(captioner)} | encoder_and_decoder(captioner.model, features)
 
 
 def to_onnx(graph: Graph) -> bytes:
@@ -121,8 +175,40 @@ def to_onnx(graph: Graph) -> bytes:
     ).model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # tracebacks, with the paths of the machine that exported it
+    if graph.name_embeddings is not None:
+        store_names_once(model.graph, graph.name_embeddings)
     shrink(model.graph, graph.bits)
     return model.SerializeToString()
+
+
+def store_names_once(graph: Any, embeddings: np.ndarray) -> None:
+    """Replace the (V, E) embeddings by their distinct rows, and nodes that rebuild the whole.
+
+    A name's singular and plural share a row, and every other word's is zeros. The package ships
+    each row as 8-bit numbers with one scale, so the same form here loses nothing. That matters,
+    since SigLIP's scale multiplies any error in a cosine by more than a hundred.
+    """
+    from onnx import TensorProto, helper, numpy_helper
+
+    # The graph multiplies by the transpose, which the exporter has already taken.
+    (whole,) = [t for t in graph.initializer if tuple(t.dims) == embeddings.T.shape]
+    graph.initializer.remove(whole)
+    rows, row_of_token = np.unique(embeddings, axis=0, return_inverse=True)
+    scales = np.abs(rows).max(axis=1, keepdims=True).clip(min=1e-12) / 127
+    stored = {
+        "names.small": (rows / scales).round().astype(np.int8),
+        "names.scales": scales,
+        "names.row_of_token": row_of_token.flatten().astype(np.int32),
+    }
+    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in stored.items())
+    nodes = [
+        helper.make_node("Cast", ["names.small"], ["names.unscaled"], to=TensorProto.FLOAT),
+        helper.make_node("Mul", ["names.unscaled", "names.scales"], ["names.rows"]),
+        helper.make_node("Gather", ["names.rows", "names.row_of_token"], ["names.embeddings"]),
+        helper.make_node("Transpose", ["names.embeddings"], [whole.name]),
+    ]
+    for place, node in enumerate(nodes):
+        graph.node.insert(place, node)
 
 
 def shrink(graph: Any, bits: int) -> None:
@@ -130,7 +216,8 @@ def shrink(graph: Any, bits: int) -> None:
     from onnx import TensorProto, helper, numpy_helper
 
     multiplied = {node.input[1] for node in graph.node if node.op_type == "MatMul"}
-    for tensor in [t for t in graph.initializer if np.prod(t.dims) > 4096 and len(t.dims) > 1]:
+    floats = [t for t in graph.initializer if t.data_type == TensorProto.FLOAT]
+    for tensor in [t for t in floats if np.prod(t.dims) > 4096 and len(t.dims) > 1]:
         name, weights = tensor.name, numpy_helper.to_array(tensor)
         axis = 0 if name in multiplied else 1  # the one that runs over the layer's inputs
         # Small matrices would save little, and the first layer's errors would pass through all.

@@ -46,6 +46,7 @@ MEASURED = """
 | {photograph_seconds[wall][median]:.1f} |
 | Changing to 5 beams | {beam_seconds[5][cpu]:.2f} | {beam_seconds[5][wall]:.2f} |
 | Changing to 10 beams | {beam_seconds[10][cpu]:.2f} | {beam_seconds[10][wall]:.2f} |
+| Changing the trust in the backbone | {guidance_seconds[cpu]:.2f} | {guidance_seconds[wall]:.2f} |
 
 The first download is {download_mb[wasm]} MB, or {download_mb[webgpu]} MB with WebGPU.
 `scripts/measure_browser.py` recorded these in `data/results/browser.json`, with {browser} on
@@ -90,6 +91,15 @@ def open_captioner(browser: Browser, port: int, record: Record) -> Page:
     record["engine"] = page.locator(".capnb-captioner").get_attribute("data-engine")
     record["browser"] = f"Chromium {browser.version}"
     return page
+
+
+def timed_guidance(page: Page) -> Record:
+    """The time to redraw the best captions and the samples. The slider is then put back."""
+    slider = page.get_by_label("Trust in the backbone")
+    start = slider.input_value()
+    seconds = timed(page, slider.fill, "1" if start == "2" else "2")
+    timed(page, slider.fill, start)
+    return seconds
 
 
 def summary(rows: Record, references: dict[str, list[str]], subjects: Record) -> Record:
@@ -137,7 +147,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("coco", type=Path, help="coco-6k's folder")
     parser.add_argument("unfamiliar", type=Path, help="photographs, with their subjects.json")
-    parser.add_argument("--test", type=int, default=200, help="how many, from the split's first")
+    parser.add_argument("--test", type=int, default=40, help="how many, from the split's first")
+    parser.add_argument("--subjects", type=int, default=40, help="how many of the unfamiliar ones")
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop early, after these")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--out", type=Path, default=RECORD)
@@ -145,7 +156,7 @@ def main() -> None:
     dataset = capnb.load_dataset(options.coco)
     subjects = json.loads((options.unfamiliar / "subjects.json").read_text("utf-8"))
     test = [(example.id, example.image) for example in dataset.split("test")[: options.test]]
-    unfamiliar = [(name, options.unfamiliar / name) for name in subjects]
+    unfamiliar = [(name, options.unfamiliar / name) for name in subjects][: options.subjects]
     photographs = [one for pair in itertools.zip_longest(test, unfamiliar) for one in pair if one]
     deadline = time.monotonic() + 60 * options.minutes
     captioner = capnb.load_captioner(options.model, "cpu")
@@ -155,7 +166,8 @@ def main() -> None:
         (site / "index.html").write_text(PAGE)
         export(site / "files", options.model)
         record = start_record(site, options.out)
-        record["command"] = f"scripts/measure_browser.py COCO6K UNFAMILIAR --test {options.test}"
+        counts = f"--test {options.test} --subjects {options.subjects}"
+        record["command"] = f"scripts/measure_browser.py COCO6K UNFAMILIAR {counts}"
         record |= {"model": Path(options.model).name, "package_precision": captioner.precision}
         record |= {"processor": _processor_name(), "cores": psutil.cpu_count()}
         rows = record.setdefault("photographs", {})
@@ -170,6 +182,7 @@ def main() -> None:
                 rows[name] = row | {"package": captioner.caption([path])[0]}
                 write_json(options.out, record)
         timed(page, upload, photographs[0][1])
+        record["guidance_seconds"] = timed_guidance(page)
         beams = page.get_by_label("Beam size").fill
         record["beam_seconds"] = {size: timed(page, beams, str(size)) for size in (1, 5, 10)}
     record["load_average"] = round(psutil.getloadavg()[1], 1)

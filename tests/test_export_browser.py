@@ -4,38 +4,40 @@ import gzip
 import socket
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import export_browser
 import numpy as np
 import pytest
 import serve
 import torch
-from export_graphs import BLOCK, Encoder, Namer, quantize
+from export_graphs import BLOCK, Encoder, NamingEncoder, encoder_and_decoder, quantize
 from toys import FEATURE_WIDTH, make_model
 
-from capnb.features.names import shipped_names
-from capnb.settings import NamingSettings
+import capnb
+from capnb.models import Regions
+from capnb.settings import START
 
 
-def test_the_namer_graph_chooses_and_asks_as_the_package_does():
-    names, naming, generator = shipped_names(), NamingSettings(), np.random.default_rng(0)
-    familiar = {name.singular for name in names.names[::3]}
-    captioner = SimpleNamespace(
-        names=names, familiar=familiar, recipe=SimpleNamespace(naming=naming)
-    )
-    namer, answers = Namer(captioner, None), set()
-    for near in generator.choice(len(names.names), 60):
-        features = generator.normal(0, 0.03, (4, 20 + names.embeddings.shape[1])).astype("f4")
-        features[:, 20:] = generator.uniform(0.1, 1) * names.embeddings[near]
-        asking, number, is_new, seen = namer(torch.from_numpy(features))
-        (best,), (novelty,) = names.best_new([features], familiar)
-        assert (int(number), bool(is_new)) == (best, novelty > naming.confidence)
-        np.testing.assert_allclose(asking, names.ask(features, int(number)), atol=1e-6)
-        chances = names.probabilities([features])[0]
-        assert chances[seen].min() == pytest.approx(np.sort(chances)[-100], rel=1e-2)
-        answers.add(bool(is_new))
-    assert answers == {True, False}
+def test_a_camel_without_names_has_graphs_that_step_as_it_does():
+    model, features = make_model("camel-mesh"), torch.randn(4, FEATURE_WIDTH)
+    graphs = encoder_and_decoder(model, features)
+    assert [*graphs["decoder"].inputs] == ["tokens", "cache", "image"]
+    (image,) = graphs["encoder"](features)
+    state = model.encode(Regions(features[None]))
+    cache = torch.zeros(2, 0, len(image), image.shape[-1])
+    for tokens in torch.tensor([[START, START], [5, 6], [7, 4]]):
+        step = model.step(state, tokens[None])
+        state = step.state
+        log_probs, _, cache = graphs["decoder"](tokens, cache, image)
+        torch.testing.assert_close(log_probs, step.logits[0].log_softmax(dim=-1))
+
+
+def test_the_encoder_is_exported_again_when_only_its_names_change():
+    model = capnb.load_captioner().model
+    encoder = NamingEncoder(model, torch.zeros(4, FEATURE_WIDTH))
+    before = export_browser.digest_of(encoder)
+    model.frequency[-1] += 1
+    assert export_browser.digest_of(encoder) != before
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -50,8 +52,8 @@ def test_a_large_weight_coarsens_only_its_own_block(axis):
 
 def test_a_graph_is_exported_again_only_when_it_changes():
     def file(seed=0, **settings):
-        captioner = SimpleNamespace(model=make_model("camel", seed=seed, **settings))
-        digest = export_browser.digest_of(Encoder(captioner, torch.zeros(4, FEATURE_WIDTH)))
+        model = make_model("camel", seed=seed, **settings)
+        digest = export_browser.digest_of(Encoder(model, torch.zeros(4, FEATURE_WIDTH)))
         path = export_browser.cached("encoder", digest, lambda: next(exports))
         return gzip.decompress(path.read_bytes())
 

@@ -11,16 +11,18 @@ import numpy as np
 import pytest
 import torch
 from browsing import WIDTHS, open_page, require, serving
+from export_browser import rules_of
 from PIL import Image
 from playwright.sync_api import expect
 
 import capnb
 from capnb.book import photos
 from capnb.data.images import load_image
-from capnb.data.words import join_words
 from capnb.decoding import attention_maps, beam_search
-from capnb.features.names import Name
+from capnb.errors import CAUTION, CapnbWarning
+from capnb.features.names import NO_SCENE
 from capnb.models import Regions
+from capnb.settings import END
 
 pytest_plugins = ["browsing"]
 HTML = Path(__file__).parents[1] / "_build" / "html"
@@ -57,7 +59,9 @@ def loaded(browser, site):
     page.set_default_timeout(SLOW)
     page.goto(f"{site}/{WELCOME}")
     page.get_by_role("button", name="Download the model").click()
-    expect(page.locator(".cc-status")).to_contain_text("is ready", timeout=SLOW)
+    status = page.locator(".cc-status")
+    expect(status).to_contain_text(re.compile("is ready|could not run"), timeout=SLOW)
+    assert "is ready" in status.inner_text()
     yield page
     assert page.trouble == []
     page.close()
@@ -99,6 +103,34 @@ def caption(page, content):
     return page.locator(".cc-caption").inner_text()
 
 
+def shade(page):
+    """How dark each region of the large picture is, or None if no word's map lies over it."""
+    return page.evaluate("""() => {
+        const canvas = document.querySelector(".cc-stage canvas");
+        const image = canvas?.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        return image ? [...image.data].filter((_, i) => i % 4 === 3) : null;
+    }""")
+
+
+def shown_picture(page):
+    return page.locator(".cc-stage img").get_attribute("src")
+
+
+def with_stand_in_gpu(page, is_chromium=True):
+    """The worker finds a GPU, on which nothing can run."""
+    navigator = {"gpu": "{ requestAdapter: async () => ({}) }"}
+    if not is_chromium:
+        navigator["userAgentData"] = "undefined"  # Safari and Firefox have none
+    lines = [
+        f"Object.defineProperty(navigator, '{name}', {{ value: {value} }});"
+        for name, value in navigator.items()
+    ]
+    worker = "\n".join([*lines, (FILES.parent / "worker.js").read_text("utf-8")])
+    page.context.route(
+        "**/worker.js", lambda route: route.fulfill(body=worker, content_type="text/javascript")
+    )
+
+
 def manifest():
     return json.loads((FILES / "manifest.json").read_text())
 
@@ -109,23 +141,89 @@ def manifest():
 @pytest.mark.parametrize("name", ["cat", "coffee", "rocket"])
 def test_the_page_gives_the_packages_caption_probability_and_attention(loaded, captioner, name):
     text = caption(loaded, saved(photos()[name]))
-    features, (filler,) = captioner.with_names(captioner.backbone([photos()[name]]))
-    found = captioner.beams(features, 10)
-    k = [captioner.text(ids, filler) for ids in found.tokens[0].tolist()].index(text)
+    features = captioner.backbone([photos()[name]])
+    words = loaded.locator(".cc-tile").all_inner_texts()
+    ids = [*(captioner.vocabulary.ids["a" if word == "an" else word] for word in words), END]
+    assert text == captioner.vocabulary.decode(ids)
+    state, tokens = captioner.encode(features), torch.tensor([[ids]])
+    log_probs = captioner.model.logits(state, tokens).detach().log_softmax(dim=-1)
+    log_prob = float(log_probs[range(len(ids)), ids].sum())
     shown = float(loaded.locator(".cc-search small").first.inner_text().rstrip("%")) / 100
+    assert math.log(shown) == pytest.approx(log_prob, abs=0.3)
     # Eight bits may swap two captions that are nearly tied, and no others.
     best = captioner.beams(features, captioner.recipe.decode.beam_size).log_probs[0, 0]
-    assert found.log_probs[0, k] > best - 0.3
-    assert math.log(shown) == pytest.approx(float(found.log_probs[0, k]), abs=0.3)
+    assert log_prob > best - 0.3
 
-    maps = attention_maps(captioner.model, captioner.encode(features), found.tokens[:, k : k + 1])
-    words = filler.fill([captioner.vocabulary.tokens[i] for i in found.tokens[0, k] if i > 3])
-    last = maps["attention"][0, 0, np.flatnonzero(words)[-1]].mean(dim=(0, 1))
+    last_word = len(words) - 1
+    last = attention_maps(captioner.model, state, tokens)["attention"][0, 0, last_word]
+    last = last.mean(dim=(0, 1))
     loaded.locator(".cc-tile").last.focus()
-    shade = loaded.locator(".cc-stage canvas").evaluate(
-        "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
-    )[3::4]
-    assert np.corrcoef(shade, (1 - last / last.max()) ** 2)[0, 1] > 0.85  # 8 bits move it a little
+    darkness = (1 - last / last.max()) ** 2
+    # Eight bits can move the map a good deal. The graphs' own test, below, holds it closely.
+    assert np.corrcoef(shade(loaded), darkness)[0, 1] > 0.5
+
+
+def test_the_trust_slider_redraws_the_captions_and_samples_without_the_backbone(loaded, captioner):
+    caption(loaded, saved(photos()["rocket"]))
+    slider = loaded.get_by_label("Trust in the backbone")
+    start = loaded.locator(".cc-trust label span").inner_text()
+    assert float(start) == captioner.recipe.naming.guidance
+    assert (slider.get_attribute("min"), slider.get_attribute("max")) == ("0", "2")
+    loaded.evaluate("""() => {
+        window.jobs = [];
+        const post = Worker.prototype.postMessage;
+        Worker.prototype.postMessage = function (job, ports) {
+            jobs.push(job);
+            post.call(this, job, ports);
+        };
+    }""")
+    resting, lists = slider.input_value(), []
+    for guidance in ("2", "0", resting):
+        slider.fill(guidance)
+        reaches(loaded, "done")
+        lists.append(loaded.locator(".cc-search .cc-list").text_content())
+    assert lists[0] != lists[1]
+    jobs = [job[:2] for job in loaded.evaluate("jobs") if job != ["noScene"]]
+    assert jobs[:4] == [["captions", 2], ["samples", 2], ["captions", 0], ["samples", 0]]
+
+
+def test_a_picture_with_no_scene_gets_the_packages_message(loaded, captioner):
+    blank = Image.new("RGB", (320, 240), "white")
+    with pytest.warns(CapnbWarning, match="no scene") as raised:
+        captioner.caption([blank])
+    caption(loaded, saved(blank))
+    # Several names fit a white picture about as well, so 8 bits may choose another of them.
+    message = str(raised[0].message).replace("A picture", "This picture")
+    what = captioner.no_scene(captioner.backbone([blank])[0])
+    names = [name.text for name in captioner.vocabulary.names if name.kind == NO_SCENE]
+    messages = [message.replace(what, name) for name in names]
+    assert loaded.locator(".cc-no-scene").inner_text() in messages
+    expect(loaded.locator(".cc-no-scene")).to_be_visible()
+    caption(loaded, saved(photos()["cat"]))
+    expect(loaded.locator(".cc-no-scene")).to_be_hidden()
+
+
+def test_on_a_phone_the_caption_and_its_caution_arrive_in_sight(loaded):
+    loaded.locator(".cc-top").evaluate(
+        "top => top.scrollIntoView({ block: 'end', behavior: 'instant' })"
+    )
+    caption(loaded, saved(photos()["coffee"]))
+    expect(loaded.locator(".cc-caption")).to_be_in_viewport(ratio=1)
+    expect(loaded.locator(".capnb-captioner").get_by_text(CAUTION)).to_be_in_viewport(ratio=1)
+
+
+def test_a_chosen_word_stays_chosen_until_it_is_pressed_again(loaded):
+    caption(loaded, saved(photos()["cat"]))
+    tiles = loaded.locator(".cc-tile")
+    tiles.first.click()
+    chosen = shade(loaded)
+    tiles.last.hover()
+    assert shade(loaded) != chosen
+    loaded.locator(".cc-caption").click()  # takes both the pointer and the focus away
+    assert shade(loaded) == chosen
+    expect(tiles.first).to_have_attribute("aria-pressed", "true")
+    tiles.first.click()
+    assert shade(loaded) is None
 
 
 def test_a_photograph_never_leaves_the_device_and_the_controls_need_no_network(loaded):
@@ -168,6 +266,7 @@ def test_the_beam_explorer_takes_the_same_photograph_from_the_kept_files(loaded,
     source = loaded.locator(".cc-stage img").get_attribute("src")
     assert explorer.locator("img").get_attribute("src") == source
     expect(explorer.locator("li").first).to_contain_text(re.compile("cat|kitten|tabby"))
+    expect(loaded.locator(".capnb-captioner").get_by_text(CAUTION)).to_be_visible()
     assert [url for url in asked if url.endswith(".gzip")] == []
     loaded.goto(f"{site}/{WELCOME}")
 
@@ -228,6 +327,43 @@ def test_a_photograph_can_be_dropped_or_pasted(page, site, event):
     expect(page.get_by_alt_text("Your photograph")).to_be_visible()
 
 
+def test_your_last_photograph_is_the_latest_that_the_reader_gave(page, site):
+    def give(name):
+        upload(page, saved(photos()[name]))
+        reaches(page, "waiting")
+        return shown_picture(page)
+
+    def press(name):
+        before = shown_picture(page)
+        page.get_by_role("button", name=name).click()
+        expect(page.locator(".cc-stage img")).not_to_have_attribute("src", before)
+        reaches(page, "waiting")
+        return shown_picture(page)
+
+    page.goto(site)
+    reaches(page, "ready")
+    expect(page.get_by_role("button", name="your last")).to_be_hidden()
+    give("cat")
+    page.reload()
+    latest = give("coffee")
+    press("rocket")
+    assert press("your last") == latest
+
+
+def test_a_slow_example_does_not_replace_the_readers_photograph(page, site):
+    held = []
+    page.route("**/rocket.jpg", lambda route: held.append(route))
+    page.goto(site)
+    page.get_by_role("button", name="rocket").click()
+    upload(page, saved(photos()["cat"]))
+    reaches(page, "waiting")
+    own = shown_picture(page)
+    with page.expect_request_finished():
+        held[0].continue_()
+    page.wait_for_timeout(1000)  # Nothing should happen, so there is no event to wait for.
+    assert shown_picture(page) == own
+
+
 def test_a_broken_download_is_named_and_not_kept_and_can_be_tried_again(page, site):
     name = manifest()["model"]["rules"]["path"]
     whole = (FILES / name).read_bytes()
@@ -247,19 +383,19 @@ def test_a_broken_download_is_named_and_not_kept_and_can_be_tried_again(page, si
 
 
 def test_a_gpu_that_fails_hands_over_to_webassembly(page, site):
-    worker = (FILES.parent / "worker.js").read_text("utf-8")
-    gpu = (
-        "Object.defineProperty(navigator, 'gpu', { value: { requestAdapter: async () => ({}) } });"
-    )
-    page.context.route(
-        "**/worker.js",
-        lambda route: route.fulfill(body=gpu + worker, content_type="text/javascript"),
-    )
+    with_stand_in_gpu(page)
     page.goto(site)
     expect(page.locator(".capnb-captioner")).to_have_attribute("data-engine", "webgpu")
     page.get_by_role("button", name="Download the model").click()
     assert re.search("cat|kitten|tabby", caption(page, saved(photos()["cat"])))
     expect(page.locator(".capnb-captioner")).to_have_attribute("data-engine", "wasm")
+
+
+def test_only_chromium_is_given_the_gpu(page, site):
+    with_stand_in_gpu(page, is_chromium=False)
+    page.goto(site)
+    reaches(page, "ready")
+    assert page.locator(".capnb-captioner").get_attribute("data-engine") == "wasm"
 
 
 def test_a_page_that_cannot_caption_says_why(page, site):
@@ -352,19 +488,51 @@ def test_samples_follow_the_tempered_distribution(call, temperature):
     assert shares == pytest.approx(expected, abs=0.002)
 
 
-def test_names_are_filled_in_as_the_package_fills_them(call, captioner):
-    from export_browser import rules_of
+def test_tokens_are_spelled_as_the_package_spells_them(call, captioner):
+    vocabulary = captioner.vocabulary
+    words = ["a", "a", "a", "the", "old", "elephant", "otter", "unicycle", "man", "'s"]
+    ids = [END, *(vocabulary.ids[word] for word in words if word in vocabulary.ids)]
+    captions = np.random.default_rng(0).choice(ids, (200, 6)).tolist()
+    spell = """({ sentence, wordsOf }, [captions, rules]) =>
+        captions.map((ids) => sentence(wordsOf(ids, rules)))"""
+    expected = [vocabulary.decode(caption) for caption in captions]
+    assert any("an elephant" in text for text in expected)
+    assert call("words", spell, [captions, rules_of(captioner)]) == expected
 
-    tokens = [""] * 4 + "a an a an the of red cup in on bed man 's #name #name #names".split()
-    names = [Name("otter", "otters", "an"), Name("yak", "yaks", "a"), Name("lava", "lava", "")]
-    names.append(Name("astronaut", "astronauts", "an", kind="role"))
-    names.append(Name("puma", "pumas", "a", unseen=frozenset({"bed"})))
-    captions = np.random.default_rng(0).integers(4, len(tokens), (400, 9)).tolist()
-    fill = """({ sentence, wordsOf }, [captions, name, rules]) =>
-        captions.map((ids) => sentence(wordsOf(ids, name, rules)))"""
-    rules = rules_of(captioner) | {"tokens": tokens, "names": []}
-    for name in names:
-        filled = [name.fill([tokens[i] for i in ids]) for ids in captions]
-        expected = [join_words([word for word in words if word]) for words in filled]
-        as_json = vars(name) | {"unseen": sorted(name.unseen)}
-        assert call("words", fill, [captions, as_json, rules]) == expected
+
+SEARCH_FEATURES = """async ({ loadModel }, [wanted, features, shape, guidances]) => {
+    const { read } = await import("/_static/captioner/downloads.js");
+    const files = {};
+    for (const [name, file] of Object.entries(wanted)) files[name] = await read(file, () => {});
+    // The backbone is never run here, so a graph that opens sooner stands in for it.
+    const model = await loadModel({ ...files, backbone: files.encoder }, "wasm");
+    const tensor = new model.Tensor(Float32Array.from(features), shape);
+    const seen = await model.graphs.encoder.run({ features: tensor });
+    const found = [];
+    for (const guidance of guidances) {
+        const captions = await model.captions(seen, guidance, 5);
+        found.push({
+            scores: captions.map(({ text, probability }) => [text, Math.log(probability)]),
+            attention: captions[0].maps.map((map) => [...map]),
+        });
+    }
+    return found;
+}"""
+
+
+def test_on_the_packages_features_the_graphs_agree_with_it_at_any_guidance(call):
+    """The backbone's rounding is left out, so the rest can be held to a much closer match."""
+    captioner, guidances = capnb.load_captioner(), [0, 0.5, 2]
+    (features,) = captioner.backbone([photos()["rocket"]])
+    wanted = manifest()["runtimes"]["wasm"] | manifest()["model"]
+    del wanted["backbone"]
+    arguments = [wanted, features.flatten().tolist(), [*features.shape], guidances]
+    for guidance, found in zip(guidances, call("model", SEARCH_FEATURES, arguments), strict=True):
+        captioner.model.guidance = guidance
+        (candidates,) = captioner.candidates([photos()["rocket"]], 5)
+        expected = {one.text: one.log_probability for one in candidates}
+        assert dict(found["scores"]) == pytest.approx(expected, abs=0.02)
+        best = captioner.beams([features], 5).tokens[:, :1, : len(found["attention"])]
+        maps = attention_maps(captioner.model, captioner.encode([features]), best)
+        attention = maps["attention"][0, 0].mean(dim=(1, 2))
+        np.testing.assert_allclose(found["attention"], attention, atol=1e-3)

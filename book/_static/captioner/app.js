@@ -27,6 +27,7 @@ export async function mount(root) {
   let worker, plan;
   let files = "absent"; // then "coming", then "here"
   let chosen, shown; // the reader's latest photograph, and the one that the worker has opened
+  let choices = 0; // how many times the reader has picked a photograph
   let running = false, stale = false;
 
   async function begin(mayUseGpu) {
@@ -85,27 +86,34 @@ export async function mount(root) {
     say("busy", "Opening the photograph…");
     [shown, view.node.hidden] = [undefined, true];
     stage.replaceChildren();
-    const preview = await worker.ask("open", photograph.file).catch((error) => {
+    const opened = await worker.ask("open", photograph.file).catch((error) => {
       if (chosen === photograph) chosen = undefined;
       throw error;
     });
-    shown = Object.assign(photograph, { preview: photograph.preview ?? preview, seen: false });
+    if (photograph.isOwn) {
+      remember(opened);
+      lastLink.hidden = !remembered();
+    }
+    shown = Object.assign(photograph, { preview: photograph.preview ?? opened.preview, seen: false });
     stage.replaceChildren(el("img", { src: shown.preview, alt: "Your photograph" }));
   }
 
   async function runModel() {
-    if (!shown?.seen) {
+    const isNew = !shown?.seen;
+    if (isNew) {
       say("busy", "Starting the model…");
       await worker.ask("start");
       if (!shown) return say("ready", "The model is ready for a photograph.");
       say("busy", "Looking at the photograph…");
-      remember({ preview: shown.preview, pixels: await worker.ask("look") });
+      await worker.ask("look");
       shown.seen = true;
     }
     say("redrawing");
     await view.draw(worker.ask, shown.preview);
     view.node.hidden = false;
     say("done");
+    // On a phone the caption comes below the screen's edge. A reader who has gone on reading is left there.
+    if (isNew && isOnScreen(root)) view.headline.scrollIntoView({ block: "nearest" });
   }
 
   // A GPU can fail where the processor would not. Either way, the runtime cannot be trusted again.
@@ -116,32 +124,55 @@ export async function mount(root) {
     else say("error", `The model could not run here, perhaps for want of memory. The browser said: ${error.message}`);
   }
 
-  function choose(file, preview) {
+  function chooseOwn(file) {
     if (!file) return say("error", "That is not a file. Save the picture first, or copy it and paste it here.");
+    choices += 1;
+    chosen = { file, isOwn: true };
+    update();
+  }
+
+  // An example may be slow to arrive, and must not then replace a photograph that was picked after it.
+  async function chooseAt(address, preview) {
+    const choice = ++choices;
+    const file = await fetch(address).then((response) => (response.ok ? response.blob() : null)).catch(() => null);
+    if (choice !== choices) return;
+    if (!file) return say("error", "The example could not be fetched. Check your connection.");
     chosen = { file, preview };
     update();
   }
 
+  // It is read at the press, because the reader may have given a newer one since the page was opened.
+  function chooseLast() {
+    const last = remembered();
+    if (last) chooseAt(last.pixels, last.preview);
+    else say("error", "The browser no longer has that photograph. Choose it again.");
+  }
+
   await begin(true);
-  const view = root.dataset.view === "beams" ? beamsView() : captionsView(stage, plan.beam_size, update);
+  const view = root.dataset.view === "beams" ? beamsView(plan) : captionsView(stage, plan, update);
   view.node.hidden = true;
+  const lastLink = button("link", chooseLast, "your last photograph");
+  lastLink.hidden = !remembered();
+  const examples = plan.examples.map((name) => button("link", () => chooseAt(new URL(`files/${name}.jpg`, import.meta.url)), name));
+  const top = box("top", view.invitation ?? [], pickers(root, chooseOwn, [lastLink, ...examples]), fetcher);
   const promise = box("note", "The model runs in your browser, which keeps it for next time. Your photograph never leaves this device.");
-  root.replaceChildren(box("top", view.invitation ?? [], pickers(root, plan.examples, choose, say), fetcher), progress, promise, status, box("body", stage, view.node));
+  root.replaceChildren(top, progress, promise, status, box("body", stage, view.node));
   root.addEventListener("keydown", (event) => event.key.startsWith("Arrow") && event.stopPropagation()); // the theme would turn the page
   say("ready");
 }
 
-// Every way to give a photograph: a file, the camera, an example, the last one, a drop and a paste.
-function pickers(root, examples, choose, say) {
+function isOnScreen(node) {
+  const { top, bottom } = node.getBoundingClientRect();
+  return top < innerHeight && bottom > 0;
+}
+
+// Every way to give a photograph: a file, the camera, a drop, a paste, and the `links` to ready ones.
+function pickers(root, choose, links) {
   function picker(kind, text, options) {
     const input = el("input", { type: "file", accept: "image/*", hidden: true, ...options });
     input.onchange = () => { choose(input.files[0]); input.value = ""; };
     return [input, button(kind, () => input.click(), text)];
   }
-  const link = (text, address, preview) => button("link", () => fetch(address).then((response) => response.blob()).then(
-    (file) => choose(file, preview), () => say("error", "The example could not be fetched. Check your connection.")), text);
-  const links = examples.map((name) => link(name, new URL(`files/${name}.jpg`, import.meta.url)));
-  const last = remembered();
 
   document.addEventListener("paste", ({ clipboardData: { files } }) => files.length && choose(files[0]));
   // The whole page takes a drop, or a near miss would replace it with the photograph.
@@ -154,13 +185,15 @@ function pickers(root, examples, choose, say) {
     });
   }
   return box("pickers", picker("main", "Choose a photograph"), picker("camera", "Take one", { capture: "environment" }),
-    box("others", el("span", { className: "cc-mouse" }, "or drop one, paste one, "), "or try:",
-      last ? link("your last photograph", last.pixels, last.preview) : [], links));
+    box("others", el("span", { className: "cc-mouse" }, "or drop one, paste one, "), "or try:", links));
 }
 
 // Storage may be full or forbidden. The next page then asks for the photograph again.
 function remember(photograph) {
-  try { sessionStorage.setItem(LAST, JSON.stringify(photograph)); } catch {}
+  try {
+    sessionStorage.removeItem(LAST); // If the new one does not fit, the older one must not pass for it.
+    sessionStorage.setItem(LAST, JSON.stringify(photograph));
+  } catch {}
 }
 
 function remembered() {

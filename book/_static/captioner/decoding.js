@@ -5,7 +5,7 @@
 
 export const [START, END] = [1, 3]; // no id below END is ever written
 
-const EMPTY = { tokens: [START], score: 0, maps: [], cache: new Float32Array() };
+const EMPTY = { tokens: [START], score: 0, maps: [], cache: null };
 const hasEnded = (caption) => caption.tokens.at(-1) === END;
 
 function extended(caption, token, { logProbs, attention, cache }) {

@@ -14,9 +14,12 @@ export async function loadModel(files, engine) {
     logSeverityLevel: 3,
     extra: { session: { disable_quant_qdq: "1" } }, // unpack the 8-bit weights once, not for each photograph
   });
-  const graphs = { backbone: await open(files.backbone, engine) };
-  // The other graphs are so small that the trip to a GPU would cost more than it saved.
-  for (const name of ["namer", "encoder", "decoder"]) graphs[name] = files[name] && (await open(files[name]));
+  const graphs = {
+    backbone: await open(files.backbone, engine),
+    // These two are so small that the trip to a GPU would cost more than it saved.
+    encoder: await open(files.encoder),
+    decoder: await open(files.decoder),
+  };
   return new Model(ort.Tensor, graphs, JSON.parse(new TextDecoder().decode(files.rules)));
 }
 
@@ -25,85 +28,81 @@ class Model {
     Object.assign(this, { Tensor, graphs, rules });
   }
 
-  // The slow part, done once for a photograph. Every method below takes what this gives.
+  // The slow part, done once for a photograph. Every method below takes what this gives as `seen`.
   async look({ data, width, height }) {
     const pixels = new this.Tensor(Float32Array.from(data), [height, width, 4]);
     const { features } = await this.graphs.backbone.run({ pixels });
     if (!features.data.every(Number.isFinite)) throw new Error("The backbone gave no numbers.");
-    const plain = { ...(await this.graphs.encoder.run({ features })), name: this.rules.thing };
-    if (!this.graphs.namer) return plain;
-
-    // Ask for a name that the captions never taught. An animal's must not take a person's place.
-    const { asking, number, is_new, seen } = await this.graphs.namer.run({ features });
-    if (!is_new.data[0]) return plain;
-    const forms = (names) => names.flatMap(({ singular, plural }) => [singular, plural]);
-    const there = forms(Array.from(seen.data, (i) => this.rules.names[i]));
-    const unseen = forms(this.rules.names).filter((form) => !there.includes(form));
-    const name = { ...this.rules.names[number.data[0]], unseen };
-    if (name.kind === "role") return { ...plain, name }; // whatever fits "a man" fits "an astronaut"
-    const named = { ...(await this.graphs.encoder.run({ features: asking })), name };
-    if (name.kind !== "animal") return named;
-    return (await this.hasPerson(plain)) && !(await this.hasPerson(named)) ? plain : named;
+    return this.graphs.encoder.run({ features });
   }
 
-  async hasPerson(seen) {
-    const [{ tokens }] = await this.search(seen, this.rules.beam_size);
-    return tokens.some((token) => this.rules.people.includes(this.rules.tokens[token]));
+  // A message, if SigLIP's likeliest name is one such as "page of text". Only an open vocabulary has a shortlist.
+  noScene({ shortlist }) {
+    if (!shortlist) return "";
+    return this.rules.no_scene[shortlist.data[0]] ?? "";
   }
 
-  async search(seen, beamSize) {
+  async captions(seen, guidance, beamSize) {
     const { steps, no_repeat_ngram, length_penalty } = this.rules;
-    const history = await beamSearch(this.stepper(seen), beamSize, steps, no_repeat_ngram);
+    const history = await beamSearch(this.stepper(seen, guidance), beamSize, steps, no_repeat_ngram);
     const merit = (beam) => beam.score / beam.maps.length ** length_penalty;
-    return history.at(-1).sort((a, b) => merit(b) - merit(a));
+    const captions = history.at(-1).sort((a, b) => merit(b) - merit(a)).map((beam) => this.spelled(beam));
+    // Two rows of tokens can spell one text, since a name such as "fire hydrant" is also two words.
+    return captions.filter((caption, k) => k === captions.findIndex(({ text }) => text === caption.text));
   }
 
-  async captions(seen, beamSize) {
-    const found = [];
-    for (const beam of await this.search(seen, beamSize)) {
-      const caption = this.spelled(beam, seen); // if it differs only in its guesses, show those
-      found.push(found.some(({ text }) => text === caption.text) ? this.whole(beam, seen) : caption);
-    }
-    return found;
-  }
-
-  async samples(seen, count, temperature) {
-    const drawn = await sample(this.stepper(seen), count, this.rules.steps, temperature);
-    return drawn.map((caption) => this.spelled(caption, seen));
+  async samples(seen, guidance, count, temperature) {
+    const drawn = await sample(this.stepper(seen, guidance), count, this.rules.steps, temperature);
+    return drawn.map((caption) => this.spelled(caption));
   }
 
   // Every step of a plain search, in the form that the chapter's beam explorer draws.
-  async tree(seen, beamSize) {
-    const history = await beamSearch(this.stepper(seen), beamSize, this.rules.steps);
+  async tree(seen, guidance, beamSize) {
+    const history = await beamSearch(this.stepper(seen, guidance), beamSize, this.rules.steps);
     return history.map((beams, t) => beams.map((beam) => {
-      const word = this.whole(beam, seen).words[t];
+      const word = this.spelled(beam).words[t];
       const end = beam.maps.length > t ? "<end>" : ""; // or it ended at an earlier step
       return { score: beam.score, parent: beam.parent, word: word ?? end, ended: word === undefined };
     }));
   }
 
-  spelled({ tokens, score, maps }, { name }) {
-    const words = wordsOf(tokens, name, this.rules);
+  spelled({ tokens, score, maps }) {
+    const words = wordsOf(tokens, this.rules);
     return { text: sentence(words), words, maps, probability: Math.exp(score) };
   }
 
-  whole(beam, { name }) {
-    return this.spelled(beam, { name: { ...name, unseen: [] } });
+  // The `step` that decoding.js asks for. A graph keeps nothing, so each caption carries its cache:
+  // its words' keys and values and, in an open vocabulary, how far it has said each shortlisted name.
+  stepper(seen, guidance) {
+    const { image, shortlist } = seen;
+    return async (captions) => {
+      const count = captions.length;
+      const wordsSoFar = captions[0].tokens.length - 1;
+      const inputs = {
+        ...seen,
+        tokens: new this.Tensor(Int32Array.from(captions, ({ tokens }) => tokens.at(-1))),
+        cache: this.stacked(captions, "words", [count, wordsSoFar, image.dims[0], image.dims.at(-1)]),
+      };
+      if (shortlist) {
+        inputs.said = this.stacked(captions, "said", [count, shortlist.size]);
+        inputs.guidance = new this.Tensor(Float32Array.of(guidance));
+      }
+      const { log_probs, attention, next_cache, next_said } = await this.graphs.decoder.run(inputs);
+      const row = ({ data, size }, k) => data.subarray((k * size) / count, ((k + 1) * size) / count);
+      return captions.map((_, k) => ({
+        logProbs: row(log_probs, k),
+        attention: row(attention, k),
+        cache: { words: row(next_cache, k), said: next_said && row(next_said, k) },
+      }));
+    };
   }
 
-  // The `step` that decoding.js asks for. A graph keeps nothing, so each caption carries its cache.
-  stepper({ image }) {
-    return async (captions) => {
-      const [count, length] = [captions.length, captions[0].tokens.length - 1];
-      const caches = new Float32Array(count * captions[0].cache.length);
-      captions.forEach(({ cache }, k) => caches.set(cache, k * cache.length));
-      const { log_probs, attention, next_cache } = await this.graphs.decoder.run({
-        image,
-        tokens: new this.Tensor(Int32Array.from(captions, ({ tokens }) => tokens.at(-1))),
-        cache: new this.Tensor(caches, [count, length, image.dims[0], image.dims.at(-1)]),
-      });
-      const row = ({ data, size }, k) => data.subarray((k * size) / count, ((k + 1) * size) / count);
-      return captions.map((_, k) => ({ logProbs: row(log_probs, k), attention: row(attention, k), cache: row(next_cache, k) }));
-    };
+  // One part of every caption's cache, as a tensor. Before the first step there is no cache, and it is zeros.
+  stacked(captions, part, shape) {
+    const data = new Float32Array(shape.reduce((a, b) => a * b));
+    captions.forEach(({ cache }, k) => {
+      if (cache) data.set(cache[part], k * cache[part].length);
+    });
+    return new this.Tensor(data, shape);
   }
 }

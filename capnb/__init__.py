@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from capnb.runs.train import train
     from capnb.settings.cell import Cell
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "captioner": ("Captioner", "load_captioner"),

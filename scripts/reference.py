@@ -12,9 +12,10 @@ from pathlib import Path
 
 import nbformat
 
-from capnb import Recipe, load_recipe, settings
+from capnb import Recipe, settings
 from capnb.book.display import formatted
 from capnb.book.recorded import load_measurement, load_record, results_folder, score_rows
+from capnb.captioner import DEFAULT_MODEL
 from capnb.cli.arguments import build_parser
 from capnb.data.named import SIZES
 from capnb.files import read_stamped
@@ -90,32 +91,33 @@ def published() -> str:
     )
 
 
-def naming() -> str:
-    record = load_measurement("naming")
-    confidence = load_recipe("camel-coco6k-xe").naming.confidence
-    unfamiliar, test = (
-        next(r for r in rows if (r["way"], r["confidence"]) == ("placeholder", confidence))
-        for rows in (record["unfamiliar"]["rows"], record["test"]["rows"])
-    )
+def truth() -> str:
+    found, test = load_measurement("naming"), load_measurement("onward-audit")["systems"]
+    shipped, sizes = (DEFAULT_MODEL, found["guidance"]), found["photographs"]
+    row = next(row for row in found["rows"] if (row["model"], row["guidance"]) == shipped)
+    inventing = test[DEFAULT_MODEL]["inventing"] / test[DEFAULT_MODEL]["images"]
     return (
-        f"The default model names the subject in {unfamiliar['named']} of "
-        f"{record['unfamiliar']['photographs']} photographs of things that it has no word of its "
-        "own for; its naming was tuned on those. It adds a name that no reference has to "
-        f"{test['in_no_reference']} of the {record['test']['photographs']} test captions."
+        f"Outside COCO, the default model's caption is true of {row['true']} of "
+        f"{sizes['everyday']} everyday photographs, by a lenient check that reads only the nouns. "
+        f"It names the subject in {row['named']} of {sizes['unfamiliar']} photographs of things "
+        "that its training captions hardly mention. Both sets helped to choose its settings. On "
+        f"COCO's test photographs, {inventing:.1%} of its captions name an object that no human "
+        "caption of that photograph does."
     )
 
 
-def time_to_score() -> str:
-    found, target = benchmark("benchmark-one-command"), 110
-    seconds = next(second for second, score in found["validations"] if score >= target)
+def one_command() -> str:
+    found = benchmark("benchmark-one-command")
     images = SIZES["train2014"]["train"] + SIZES["val2014"]["val"]
     quicker = images / benchmark("benchmark-epyc")["siglip_extraction"]["stored"]
+    first, second = (load_record(name) for name in (f"{DEFAULT_MODEL}-xe", DEFAULT_MODEL))
     return (
-        f"`{found['timed']}` goes from {images:,} photographs to a validation CIDEr of {target} in "
-        f"{seconds / 60:.0f} minutes, on {found['hardware']['cores']} cores of an "
-        f"{found['hardware']['processor']} without bfloat16. Extracting the features takes "
-        f"{found['training_began'] / 60:.0f} of them, and about {quicker / 60:.0f} on two cores "
-        "with bfloat16."
+        f"`capnb train {DEFAULT_MODEL} --data coco6k --out run` makes the default model from "
+        f"{images:,} photographs. On {found['hardware']['cores']} cores of an "
+        f"{found['hardware']['processor']} without bfloat16, extracting their features takes "
+        f"{found['training_began'] / 60:.0f} minutes (about {quicker / 60:.0f} with bfloat16), "
+        f"cross-entropy {first['wall_seconds'] / 60:.0f}, and SCST "
+        f"{second['wall_seconds'] / 60:.0f} on one of the cores. These parts were timed separately."
     )
 
 
@@ -242,7 +244,7 @@ def fields() -> str:
                     if field.default_factory
                     else f"`{json.dumps(default)}`".replace('"', ""),
                     "Allowed": allowed(schemas[name]),
-                    "Meaning": field.description,
+                    "Meaning": " ".join(field.description.split()),
                 }
 
     sections = {"Top level": Recipe} | SECTIONS
@@ -270,7 +272,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="change nothing; fail if any is stale")
     check = parser.parse_args().check
     makers = (scores, speedups, hardware, steps, components, scale, recipes, fields, commands)
-    makers += (captions, cards, published, time_to_score, tricks, naming)
+    makers += (captions, cards, published, one_command, tricks, truth)
     by_name = {maker.__name__: maker for maker in makers}
     for page in [ROOT / "README.md", *sorted((ROOT / "book" / "reference").glob("*.md"))]:
         before = page.read_text(encoding="utf-8")

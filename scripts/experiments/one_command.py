@@ -1,4 +1,4 @@
-"""The time that one command takes from photographs to a score. Keep the machine idle."""
+"""The time that one command takes from photographs to the default model. Keep the machine idle."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from capnb.files import stamp
 from capnb.runtime import Runtime
 from experiments.plan import Job, Row
 
-COMMAND = "capnb train camel-coco6k-xe --data coco6k --out run"
+COMMAND = "capnb train camel-coco6k --data coco6k --out run"
 
 
 def from_photographs(job: Job) -> Row:
@@ -31,5 +31,6 @@ def milestones(log: list[tuple[float, str]]) -> Row:
         "timed": COMMAND,
         "hardware": Runtime().hardware(),
         "training_began": round(next(second for second, s in log if "Training on" in s)),
+        "seconds": round(log[-1][0]),
         "validations": [[round(second), float(found[1])] for second, found in scores if found],
     }

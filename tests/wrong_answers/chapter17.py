@@ -1,26 +1,39 @@
 """Likely mistakes: (a piece of the solution, what a reader writes instead), or a whole answer."""
 
+
+def by_its_vowel(words, after_an):
+    pairs = zip(words, [*words[1:], "-"], strict=True)
+    return ["an" if word == "a" and after[0] in "aeiou" else word for word, after in pairs]
+
+
+def all_kinds_at_once(logits, news, kinds, guidance):
+    raised, members = logits + guidance * news, kinds.float()
+    shift = (logits.exp() @ members).log() - (raised.exp() @ members).log()
+    return (raised + shift @ members.T).where(kinds.any(dim=1), logits)
+
+
 WRONG = {
-    "novelty": [
-        ("~familiar", "familiar"),
+    "with_an": [
+        ('word == "a" and ', ""),
+        ("[*words[1:], None], strict=True", "words[1:]"),
+        ("[*words[1:], None]", "[*words[1:], words[0]]"),
+        by_its_vowel,
+    ],
+    "chance_of_no_scene": [
+        (":, is_no_scene", ":, ~is_no_scene"),
+        (".exp().sum(dim=1)", ".sum(dim=1).exp()"),
+        (".exp().sum(dim=1)", ".logsumexp(dim=1)"),
         (".sum(dim=1)", ".amax(dim=1)"),
-        ("softmax(dim=1)", "softmax(dim=0)"),
-        ("logits.softmax(dim=1)", "logits.sigmoid()"),
+        (".sum(dim=1)", ".sum(dim=0)"),
     ],
-    "hide_plural": [
-        ('rf"\\b{plural}\\b"', "plural"),
-        ('"#names"', '"#name"'),
-        ("hide(caption, noun)", "caption"),
-    ],
-    "lowest_confidence": [
-        ("descending=True", "descending=False"),
-        ("int(share * len(novelties))", "int(share * len(novelties)) - 1"),
-        lambda novelties, share: 1 - share,
+    "guided_by_kind": [
+        ("in kinds.T", "in [kinds.any(dim=1)]"),
+        ("in kinds.T", "in kinds.T[:1]"),
+        ("is_kind, guidance)", "is_kind, 1.0)"),
+        lambda logits, news, kinds, guidance: logits + guidance * news,
     ],
 }
 RIGHT = {
-    "novelty": [lambda logits, familiar: 1 - logits.softmax(1)[:, familiar].sum(1)],
-    "lowest_confidence": [
-        lambda novelties, share: sorted(novelties.tolist())[-int(share * len(novelties)) - 1]
-    ],
+    "chance_of_no_scene": [lambda log_q, is_no_scene: log_q.exp() @ is_no_scene.float()],
+    "guided_by_kind": [all_kinds_at_once],
 }

@@ -16,7 +16,7 @@ from capnb.decoding import Captions, attention_maps, beam_search, sample
 from capnb.errors import CapnbError, warn
 from capnb.features import Backbone, check_weights, chunks
 from capnb.features.hub import WeightsUnavailable
-from capnb.features.names import NO_SCENE, name_table, names_from
+from capnb.features.names import name_table, names_from, no_scene_tokens
 from capnb.files import PathLike, shipped_folder
 from capnb.models import Ensemble, ModelClass, OpenVocabulary, Regions, State
 from capnb.runs.model_files import SavedModel, fetched, load_model, shipped_models
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "camel-coco6k"
 MAX_SAMPLES = 1000
+# SigLIP reads a page, so the page's subject may well come first, and the threshold has to be low.
+# Three of coco6k's 5,000 training photographs pass it.
+NO_SCENE_CHANCE = 0.01
+NO_SCENE_WARNING = "looks blank, or like a page of text, so it may have no scene to caption."
 ImageFeatures = Sequence[np.ndarray]  # a (regions, width) array for each image
 
 
@@ -130,14 +134,13 @@ class Captioner:
             state = self.encode(features)
             return self._checked(beam_search(self.model, state, beam_size, self._steps, **rules))
 
-    def no_scene(self, features: np.ndarray) -> str | None:
-        """What a picture is, such as "page of text", if SigLIP sees no scene in it to describe."""
+    def has_no_scene(self, features: np.ndarray) -> bool:
+        """Whether SigLIP gives names such as "blank picture" and "page of text" a real chance."""
         if not self._namers:
-            return None
+            return False
         namer, picture = self._namers[0], torch.tensor(features[None], device=self.device)
-        best = self.vocabulary.tokens[int(namer.evidence(namer.summaries(picture)).argmax())]
-        kinds = (name for name in self.vocabulary.names if name.kind == NO_SCENE)
-        return next((name.text for name in kinds if best in (name.text, name.plural)), None)
+        chances = namer.evidence(namer.summaries(picture))[0].exp()
+        return bool(chances[no_scene_tokens(self.vocabulary)].sum() > NO_SCENE_CHANCE)
 
     def caption_features(self, features: ImageFeatures, beam_size: int | None = None) -> list[str]:
         beam_size = self.recipe.decode.beam_size if beam_size is None else beam_size
@@ -182,9 +185,9 @@ class Captioner:
             raise CapnbError("This takes a list of images, as in caption([image]).")
         for batch in chunks(images, 8):
             features = self.backbone(batch)
-            for image, what in zip(batch, map(self.no_scene, features), strict=True):
-                if what:
-                    warn(f"{_name_of(image)} looks like a {what}, so it has no scene to caption.")
+            for image, regions in zip(batch, features, strict=True):
+                if self.has_no_scene(regions):
+                    warn(f"{_name_of(image)} {NO_SCENE_WARNING}")
             yield features
 
     def _checked(self, found: Captions) -> Captions:

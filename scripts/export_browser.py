@@ -22,11 +22,11 @@ from export_graphs import Graph, graphs, to_onnx
 
 from capnb import Captioner
 from capnb.book import photos
-from capnb.captioner import DEFAULT_MODEL
-from capnb.data.vocabulary import Vocabulary
+from capnb.captioner import DEFAULT_MODEL, NO_SCENE_CHANCE, NO_SCENE_WARNING
 from capnb.errors import CAUTION, CapnbError
-from capnb.features.names import NO_SCENE
+from capnb.features.names import no_scene_tokens
 from capnb.files import write_bytes
+from capnb.models.open_vocabulary import FLOOR
 from capnb.runs.model_files import load_model
 from capnb.settings.environment import cache_folder
 
@@ -85,23 +85,17 @@ def runtime_file(name: str) -> bytes:
         return archive.extractfile(f"package/dist/{name}").read()
 
 
-def no_scene_messages(vocabulary: Vocabulary) -> dict[int, str]:
-    """What the page says when one of these tokens leads the shortlist: see `Captioner.no_scene`."""
-    messages = {}
-    for name in vocabulary.names:
-        if name.kind == NO_SCENE:
-            message = f"This picture looks like a {name.text}, so it has no scene to caption."
-            for form, _ in name.forms():
-                messages[vocabulary.ids[form]] = message
-    return messages
-
-
 def rules_of(captioner: Captioner) -> dict[str, Any]:
     """What turns the graphs' numbers into sentences."""
     return {
         "tokens": captioner.vocabulary.tokens,
         "after_an": sorted(captioner.vocabulary.after_an),
-        "no_scene": no_scene_messages(captioner.vocabulary),
+        "no_scene": {  # see `Captioner.has_no_scene`
+            "tokens": no_scene_tokens(captioner.vocabulary),
+            "chance": NO_SCENE_CHANCE,
+            "floor": FLOOR,
+            "message": f"This picture {NO_SCENE_WARNING}",
+        },
         "steps": captioner.recipe.text.max_length + 1,  # the end token takes one
     } | captioner.recipe.decode.model_dump(mode="json")
 

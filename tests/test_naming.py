@@ -216,17 +216,18 @@ def test_a_model_still_opens_when_one_of_its_names_is_no_longer_shipped(captione
 
 
 def test_a_picture_with_no_scene_gets_a_message(captioner, tmp_path, recwarn):
+    """SigLIP reads the page, and its first name for this one is the food."""
     page = Image.new("RGB", (420, 560), "white")
-    lines = "\n".join(["The meeting is moved to the second floor on Tuesday morning."] * 22)
+    lines = "\n".join(["Mix two eggs with flour and milk, and fry the pancakes."] * 6)
     ImageDraw.Draw(page).multiline_text((24, 30), lines, "black", font_size=13, spacing=9)
     page.save(tmp_path / "note.png")
-    with pytest.warns(CapnbWarning, match="note.png looks like a .*text"):
+    with pytest.warns(CapnbWarning, match="note.png looks blank, or like a page of text"):
         captioner.caption([tmp_path / "note.png"])
     for colour in ("white", "black", "grey"):
-        with pytest.warns(CapnbWarning, match="looks like a (blank|black)"):
+        with pytest.warns(CapnbWarning, match="A picture looks blank"):
             captioner.caption([Image.new("RGB", (64, 64), colour)])
     captioner.caption([photos()["cat"]])
-    assert not [warning for warning in recwarn if "looks like" in str(warning.message)]
+    assert not [warning for warning in recwarn if "no scene" in str(warning.message)]
 
 
 @pytest.mark.parametrize("names", ["quokka", [""], [3]])

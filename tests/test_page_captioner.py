@@ -20,7 +20,6 @@ from capnb.book import photos
 from capnb.data.images import load_image
 from capnb.decoding import attention_maps, beam_search
 from capnb.errors import CAUTION, CapnbWarning
-from capnb.features.names import NO_SCENE
 from capnb.models import Regions
 from capnb.settings import END
 
@@ -192,12 +191,8 @@ def test_a_picture_with_no_scene_gets_the_packages_message(loaded, captioner):
     with pytest.warns(CapnbWarning, match="no scene") as raised:
         captioner.caption([blank])
     caption(loaded, saved(blank))
-    # Several names fit a white picture about as well, so 8 bits may choose another of them.
     message = str(raised[0].message).replace("A picture", "This picture")
-    what = captioner.no_scene(captioner.backbone([blank])[0])
-    names = [name.text for name in captioner.vocabulary.names if name.kind == NO_SCENE]
-    messages = [message.replace(what, name) for name in names]
-    assert loaded.locator(".cc-no-scene").inner_text() in messages
+    assert loaded.locator(".cc-no-scene").inner_text() == message
     expect(loaded.locator(".cc-no-scene")).to_be_visible()
     caption(loaded, saved(photos()["cat"]))
     expect(loaded.locator(".cc-no-scene")).to_be_hidden()

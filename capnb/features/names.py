@@ -54,6 +54,10 @@ def name_table(vocabulary: Vocabulary) -> NameTable:
     return NameTable(*map(torch.from_numpy, (embeddings, traits, frequency, is_person)))
 
 
+def no_scene_tokens(vocabulary: Vocabulary) -> list[int]:
+    return [vocabulary.ids[name.text] for name in vocabulary.names if name.kind == NO_SCENE]
+
+
 def embeddings_of(nouns: Sequence[str]) -> np.ndarray:
     """(nouns, E). A saved model lists its names without their embeddings, to stay small. Those
     that are not shipped, or no longer are, go through SigLIP's text tower now."""

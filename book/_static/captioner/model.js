@@ -36,10 +36,15 @@ class Model {
     return this.graphs.encoder.run({ features });
   }
 
-  // A message, if SigLIP's likeliest name is one such as "page of text". Only an open vocabulary has a shortlist.
-  noScene({ shortlist }) {
+  // A message, if SigLIP gives names such as "page of text" a real chance. Only an open vocabulary has a shortlist.
+  noScene({ shortlist, evidence }) {
     if (!shortlist) return "";
-    return this.rules.no_scene[shortlist.data[0]] ?? "";
+    const { tokens, chance, floor, message } = this.rules.no_scene;
+    let total = 0;
+    shortlist.data.forEach((token, i) => {
+      if (tokens.includes(Number(token))) total += Math.exp(evidence.data[i] + floor); // evidence counts up from the floor
+    });
+    return total > chance ? message : "";
   }
 
   async captions(seen, guidance, beamSize) {

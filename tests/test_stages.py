@@ -1,5 +1,7 @@
 """One command trains every stage of a recipe."""
 
+import shutil
+
 import pytest
 from toys import toy_recipe
 
@@ -66,6 +68,17 @@ def test_a_stage_that_was_stopped_elsewhere_is_not_taken_for_a_finished_one(seco
         capnb.train("toy-xe", toy_data, "runs/toy-xe", watch=stop)
     with pytest.warns(UserWarning, match="runs/toy-xe was stopped before its end"):
         capnb.train(second, toy_data, "run")
+
+
+def test_a_searchs_retrained_model_counts_as_there(second, trained, tmp_path):
+    shutil.copytree(trained, tmp_path / "runs/toy-xe/retrained")
+    assert first_stage(second) is None
+
+
+def test_a_recipe_that_starts_from_itself_is_refused(second, toy_data, tmp_path):
+    (tmp_path / "loop.toml").write_text('start_from = "loop.toml"')
+    with pytest.raises(CapnbError, match="starts from itself"):
+        capnb.train("loop.toml", toy_data, "run")
 
 
 def test_a_mistyped_start_trains_nothing(second, toy_data, tmp_path):

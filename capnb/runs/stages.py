@@ -38,8 +38,8 @@ def first_stage(recipe: Recipe, run: RunFolder | None = None) -> Stage | None:
     if isinstance(source, Path) and not (source.suffix == ".toml" and source.is_file()):
         return None
     folder = (run.path if run else Path()) / given.stem
-    is_there = recipe.start_from in shipped_models() or (given / "model.json").exists()
     began_here = run and RunFolder(folder).has("recipe.json")
+    is_there = recipe.start_from in shipped_models() or _is_a_model(given)
     if is_there and not began_here:
         return None
     sections = {"seed", "data", "backbone", "text", "model"}
@@ -48,7 +48,17 @@ def first_stage(recipe: Recipe, run: RunFolder | None = None) -> Stage | None:
         shared.get("model", {}).pop("family", None)
     if "naming" in recipe.model_fields_set and not recipe.naming:
         shared["naming"] = None
-    return Stage(load_recipe(source, shared), folder)
+    stage = load_recipe(source, shared)
+    if stage.start_from == recipe.start_from:
+        raise CapnbError(f"{source} starts from itself. Set its start_from to an earlier stage.")
+    return Stage(stage, folder)
+
+
+def _is_a_model(source: Path) -> bool:
+    try:
+        return bool(find_model(source))
+    except CapnbError:
+        return False
 
 
 def starting_model(recipe: Recipe, run: RunFolder | None) -> PathLike:

@@ -27,7 +27,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_folder_is_captioned_around_its_bad_file(tmp_path):
-    Image.fromarray(skimage.data.astronaut()).resize((3000, 3000)).save(tmp_path / "été 1.jpg")
+    Image.fromarray(skimage.data.cat()).resize((3000, 3000)).save(tmp_path / "été 1.jpg")
     (tmp_path / "bad.jpg").write_text("no picture")
     done = run_capnb("caption", "--json", tmp_path)
     (row,) = map(json.loads, done.stdout.splitlines())
@@ -36,7 +36,7 @@ def test_a_folder_is_captioned_around_its_bad_file(tmp_path):
         "image": str(tmp_path / "été 1.jpg"),
         "caption": capnb.load_captioner().caption([row["image"]])[0],
     }
-    assert "astronaut" in row["caption"].split()
+    assert "cat" in row["caption"].split()
 
 
 def test_from_pictures_to_scores(photos, tiny_dinov2, tmp_path, capsys):

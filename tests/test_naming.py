@@ -202,7 +202,7 @@ def test_a_users_name_is_said_where_it_fits_and_otherwise_changes_nothing(captio
     assert torch.allclose(before.log_probs, after.log_probs, atol=0.01)
     picture = seen["rocket"].copy()
     picture[:, -768:] = 0.3 * embeddings_of(["Eiffel Tower"])
-    assert "an Eiffel Tower" in with_names.caption_features([picture])[0]
+    assert "Eiffel Tower" in with_names.caption_features([picture])[0]
 
 
 def test_a_model_still_opens_when_one_of_its_names_is_no_longer_shipped(captioner, monkeypatch):

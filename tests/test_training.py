@@ -172,7 +172,7 @@ def test_a_damaged_model_is_refused_by_name(trained, toy, toy_data, tmp_path):
 
     assert "cut short" in damaged("weights.safetensors", lambda content: content[:-9])
     assert "cut short" in damaged("model.json", lambda content: content[:99])
-    assert "Upgrade" in damaged("model.json", lambda c: c.replace(b'"version": 3', b'"version": 4'))
+    assert "Upgrade" in damaged("model.json", lambda c: c.replace(b'"version": 4', b'"version": 5'))
     assert "checksum" in damaged("weights.safetensors", lambda c: c[:-9] + bytes(9))
     assert "does not belong" in damaged("model.json", lambda c: c.replace(b'"dog"', b'"wolf"'))
 

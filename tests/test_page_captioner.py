@@ -156,10 +156,10 @@ def test_the_page_gives_the_packages_caption_probability_and_attention(loaded, c
     last_word = len(words) - 1
     last = attention_maps(captioner.model, state, tokens)["attention"][0, 0, last_word]
     last = last.mean(dim=(0, 1))
+    loaded.mouse.move(0, 0)  # a pointer that rests on another word would show that word's map
     loaded.locator(".cc-tile").last.focus()
     darkness = (1 - last / last.max()) ** 2
-    # Eight bits can move the map a good deal. The graphs' own test, below, holds it closely.
-    assert np.corrcoef(shade(loaded), darkness)[0, 1] > 0.5
+    assert np.corrcoef(shade(loaded), darkness)[0, 1] > 0.9
 
 
 def test_the_trust_slider_redraws_the_captions_and_samples_without_the_backbone(loaded, captioner):

@@ -1,6 +1,7 @@
 """A trained model with its backbone and vocabulary: pictures in, sentences out."""
 
 import contextlib
+import copy
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from capnb.data.images import ImageLike, load_image
 from capnb.decoding import Captions, attention_maps, beam_search, sample
@@ -18,7 +20,7 @@ from capnb.features import Backbone, check_weights, chunks
 from capnb.features.hub import WeightsUnavailable
 from capnb.features.names import name_table, names_from, no_scene_tokens
 from capnb.files import PathLike, shipped_folder
-from capnb.models import Ensemble, ModelClass, OpenVocabulary, Regions, State
+from capnb.models import CaptionModel, Ensemble, ModelClass, OpenVocabulary, Regions, State
 from capnb.runs.model_files import SavedModel, fetched, load_model, shipped_models
 from capnb.runtime import autocast, captioning_precision, choose_device
 from capnb.settings import END, MAX_BEAM_SIZE
@@ -55,6 +57,8 @@ class Captioner:
         self.recipe, self.vocabulary = saved.recipe, saved.vocabulary
         self.members = [saved]  # an ensemble has several
         self._steps = self.recipe.text.max_length + 1  # the end token takes one
+        self._trained_tokens = len(self.vocabulary)
+        self._as_trained: CaptionModel | None = None  # a copy, made before any name is added
         self._namers = [m for m in self.model.modules() if isinstance(m, OpenVocabulary)]
         for namer in self._namers:
             assert self.recipe.naming
@@ -74,7 +78,10 @@ class Captioner:
         """Let the model use these nouns too, wherever one fits a picture best."""
         if not self._namers:
             raise CapnbError(f"This model was not trained to take new names. {DEFAULT_MODEL} was.")
-        self.vocabulary = self.vocabulary.with_names(names_from(names))
+        vocabulary = self.vocabulary.with_names(names_from(names))
+        if self._as_trained is None:
+            self._as_trained = copy.deepcopy(self.model)
+        self.vocabulary = vocabulary
         for namer in self._namers:
             namer.set_names(name_table(self.vocabulary))
 
@@ -128,11 +135,27 @@ class Captioner:
         return self.model.eval().encode(Regions.stack(features).to(self.device))
 
     def beams(self, features: ImageFeatures, beam_size: int) -> Captions:
-        """Beam search under the recipe's rules, as token ids."""
+        """Beam search under the recipe's rules, as token ids.
+
+        An added name takes probability from other words even where it loses. So a picture whose
+        best caption has no added name gets the beams that the model finds without them.
+        """
+        found = self._search(self.model, features, beam_size)
+        if self._as_trained is None:
+            return found
+        plain = self._search(self._as_trained, features, beam_size)
+        uses = (found.tokens[:, 0] >= self._trained_tokens).any(dim=-1)  # (B,)
+        length = max(found.tokens.shape[-1], plain.tokens.shape[-1])
+        new, old = (F.pad(one.tokens, (0, length - one.tokens.shape[-1])) for one in (found, plain))
+        log_probs = found.log_probs.where(uses[:, None], plain.log_probs)
+        return Captions(new.where(uses[:, None, None], old), log_probs)
+
+    @torch.no_grad()
+    def _search(self, model: CaptionModel, features: ImageFeatures, beam_size: int) -> Captions:
         rules = self.recipe.decode.model_dump(include={"length_penalty", "no_repeat_ngram"})
         with self._autocast():
-            state = self.encode(features)
-            return self._checked(beam_search(self.model, state, beam_size, self._steps, **rules))
+            state = model.eval().encode(Regions.stack(features).to(self.device))
+            return self._checked(beam_search(model, state, beam_size, self._steps, **rules))
 
     def has_no_scene(self, features: np.ndarray) -> bool:
         """Whether SigLIP gives names such as "blank picture" and "page of text" a real chance."""

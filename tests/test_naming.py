@@ -195,11 +195,11 @@ def test_a_candidate_is_what_the_network_wrote_with_its_own_probability(captione
 
 
 def test_a_users_name_is_said_where_it_fits_and_otherwise_changes_nothing(captioner, seen):
-    with_names = capnb.load_captioner(names=["tabby", "Eiffel Tower", "cat"])
+    with_names = capnb.load_captioner(names=["Falcon 9 rocket", "Eiffel Tower", "cat"])
     others = [seen["astronaut"], seen["rocket"]]
     before, after = (one.beams(others, 3) for one in (captioner, with_names))
-    assert torch.equal(before.tokens, after.tokens)
-    assert torch.allclose(before.log_probs, after.log_probs, atol=0.01)
+    assert with_names.caption_features(others) == captioner.caption_features(others)
+    assert torch.equal(before.log_probs, after.log_probs)  # though SigLIP sees a Falcon 9 there
     picture = seen["rocket"].copy()
     picture[:, -768:] = 0.3 * embeddings_of(["Eiffel Tower"])
     assert "Eiffel Tower" in with_names.caption_features([picture])[0]

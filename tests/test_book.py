@@ -16,6 +16,7 @@ from capnb.book import explorers
 from capnb.book.display import html_table
 from capnb.errors import CapnbError
 from capnb.features import Backbone, extract_features
+from capnb.metrics import Rarity, Reward
 
 
 def test_the_clip_cells_run_on_a_local_checkpoint(tmp_path, monkeypatch, capsys):
@@ -55,13 +56,26 @@ def test_the_gallerys_first_caption_is_the_one_that_caption_gives(trained, toy_d
     assert len(beams) == captioner.recipe.decode.beam_size
 
 
-def test_without_scripts_the_attention_explorer_is_a_picture_and_a_note(trained, toy_data, capsys):
+def test_without_scripts_an_explorer_is_a_picture_and_a_note(trained, toy_data, capsys):
     captioner, one = capnb.load_captioner(trained), toy_data.examples[:1]
     (features,) = extract_features(one, captioner.recipe.backbone).load(one)
     captioner.backbone = lambda _: [features[[0, 1, 2, 0]]]  # a grid of 2 × 2
-    explorers.attention(captioner, [book.photos()["cat"]], "")
-    still = re.search('data-explorer=".*?">(.*?)<style>', capsys.readouterr().out)[1]
-    assert 'alt="Where each word looked: ' in still and "This is a still view." in still
+    photo, references = book.photos()["cat"], [["a dog"], ["two cats"]]
+    reward = Reward(references, captioner.vocabulary)
+    rarity = Rarity([[["a", "dog"]], [["two", "cats"]]])
+    shows = {
+        "Where each word looked: ": lambda: explorers.attention(captioner, [photo], ""),
+        "The tree of a search with 3 beams": lambda: explorers.beam_tree(captioner, photo, ""),
+        "Bar chart of reward: ": lambda: explorers.rewards(captioner, [photo], [0], reward, ""),
+        "Bar chart of CIDEr: a dog 500": lambda: explorers.cider(["a dog"], ["a dog"], rarity, ""),
+        "Bar chart of points of CIDEr: a dog 250, a 125": lambda: explorers.score_your_own(
+            "a dog", references, ""
+        ),
+    }
+    for alt, show in shows.items():
+        show()
+        still = re.search('data-explorer=".*?">(.*?)<style>', capsys.readouterr().out)[1]
+        assert f'alt="{alt}' in still and "This is a still view." in still
 
 
 def test_a_coco_id_links_to_its_photograph():

@@ -115,14 +115,33 @@ class LiveCurves:
         show_html("", LIVE, f"Training took {history.seconds:.0f} s. {best}")
 
 
-def bars(values: Mapping[str, float], label: str, text: str, source: str | None = LIVE) -> None:
+def bars_figure(values: Mapping[str, float], label: str) -> tuple[Figure, str]:
+    """The chart, and the words that describe it."""
     names = [textwrap.fill(name, 26) for name in values]
     thickness = 0.3 + 0.15 * max(name.count("\n") for name in names)
     figure, axes = canvas(height=0.8 + thickness * len(values))
     axes.bar_label(axes.barh(names, list(values.values())), fmt="%.3g", padding=3)
     axes.set(xlabel=label, xmargin=0.16, ylim=(len(values) - 0.5, -0.5))
     listed = ", ".join(f"{name} {value:.3g}" for name, value in values.items())
-    show(figure, f"Bar chart of {label}: {listed}", source, text)
+    return figure, f"Bar chart of {label}: {listed}"
+
+
+def bars(values: Mapping[str, float], label: str, text: str, source: str | None = LIVE) -> None:
+    show(*bars_figure(values, label), source, text)
+
+
+def beams_figure(steps: Sequence[Sequence[Row]]) -> Figure:
+    """A beam search as a tree. Each step lists its beams' `word` and `parent`."""
+    figure, axes = canvas(height=0.32 * len(steps))
+    for step, beams in enumerate(steps):
+        for place, beam in enumerate(beams):
+            box = {"facecolor": "white", "edgecolor": GREEN if beam["word"] == "<end>" else BLUE}
+            axes.text(place, -step, beam["word"], ha="center", va="center", bbox=box)
+            if step:
+                axes.plot([int(beam["parent"]), place], [1 - step, -step], color=GREY)
+    axes.set(xlim=(-0.5, len(steps[0]) - 0.5))
+    axes.set_axis_off()
+    return figure
 
 
 def histogram(values: Sequence[int], label: str, text: str, mark: float) -> None:

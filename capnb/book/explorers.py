@@ -1,6 +1,6 @@
 """Interactive figures. The models run here, and the scripts in `static/` only draw.
 
-Each starts as a plain table or picture, which is what GitHub and an untrusted notebook show.
+Each starts as a still picture, which is what GitHub and an untrusted notebook show.
 """
 
 import base64
@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from pathlib import Path
@@ -19,7 +20,7 @@ import traitlets
 from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
 
-from capnb.book.charts import canvas
+from capnb.book.charts import bars_figure, beams_figure, canvas
 from capnb.book.diagrams import cell_layout, cells_figure
 from capnb.book.display import LIVE, Row, html_cards, html_table, photos, show_html
 from capnb.captioner import Captioner
@@ -115,7 +116,8 @@ def beam_tree(captioner: Captioner, image: ImageLike, text: str, sizes: Any = (3
     words = _caption_words(captioner, plain.tokens[plain.tokens != PAD])
     data = {"image": data_uri(image), "searches": searches, "first": sizes[0]}
     data["greedy"] = {"words": words, "score": plain.log_probs[0, 0]}
-    _show("beam", data, html_cards([image], {}) + html_table(rows, 2), text)
+    tree = _still(beams_figure(searches[sizes[0]]), f"The tree of a search with {sizes[0]} beams")
+    _show("beam", data, html_cards([image], {}) + tree + html_table(rows, 2), text)
 
 
 def teacher(validation: Sequence[Row], images: Images, text: str) -> None:
@@ -138,24 +140,28 @@ def rewards(captioner: Captioner, images: Images, numbers: Any, reward: Any, tex
     earned = reward(numbers, beams.tokens)
     data = {"images": [data_uri(image, 160) for image in images], "captions": captions}
     values = {"rewards": earned, "logp": beams.log_probs, "greedy": reward(numbers, first.tokens)}
-    rows = [{"caption": c, "reward": float(r)} for c, r in zip(captions[0], earned[0], strict=True)]
-    _show("rewards", data | values, html_cards(images[:1], {}) + html_table(rows, 2), text)
+    chart = bars_figure(dict(zip(captions[0], earned[0].tolist(), strict=True)), "reward")
+    _show("rewards", data | values, html_cards(images[:1], {}) + _still(*chart), text)
 
 
 def cider(candidates: Sequence[str], references: Sequence[str], rarity: Rarity, text: str) -> None:
-    theirs, scored, rows = [split_words(reference) for reference in references], [], []
+    theirs, scored, totals = [split_words(reference) for reference in references], [], {}
     for caption in candidates:
         earned = earnings(split_words(caption), theirs, rarity)
         grams = [{"words": g, "points": 100 * v, "rarity": rarity(g)} for g, v in earned.items()]
         scored.append({"caption": caption, "grams": grams})
-        rows.append({"caption": caption, "CIDEr": 100.0 * sum(earned.values())})
-    _show("cider", {"candidates": scored, "references": theirs}, html_table(rows), text)
+        totals[caption] = 100 * sum(earned.values())
+    still = _still(*bars_figure(totals, "CIDEr"))
+    _show("cider", {"candidates": scored, "references": theirs}, still, text)
 
 
 def score_your_own(first: str, images: Sequence[Sequence[str]], text: str) -> None:
     """Score a typed caption against the first image's references. All images set the rarity."""
     words = [[split_words(reference) for reference in references] for references in images]
-    _show("typed", {"first": first, "images": words}, html_table([{"caption": first}]), text)
+    earned = Counter(earnings(split_words(first), words[0], Rarity(words)))
+    most = {" ".join(gram): 100 * points for gram, points in earned.most_common(6)}
+    still = html_table([{"caption": first}]) + _still(*bars_figure(most, "points of CIDEr"))
+    _show("typed", {"first": first, "images": words}, still, text)
 
 
 def search(trace: Sequence[Row], text: str, source: str = LIVE) -> None:

@@ -1,4 +1,4 @@
-"""Run mutmut over one folder of the lesson, in a scratch copy, and show the mutants that survive.
+"""Run mutmut over one folder of the package, in a scratch copy, and show the mutants that survive.
 
 A mutant is the code with one small change, such as a `+` turned into a `-`. If the tests still
 pass, either the change makes no difference or a test is missing.

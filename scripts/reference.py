@@ -218,8 +218,7 @@ def steps() -> str:
             "Ours (s)": f"{row['ours']:.3f}",
             "Peer (s)": f"{row['peer']:.3f}",
             "Ratio": f"{row['ratio']:.2f}×",
-            "Share of the product rate": (share := row.get("share_of_product_rate"))
-            and f"{share:.0%}",
+            "Share of peak speed": (share := row.get("share_of_product_rate")) and f"{share:.0%}",
         }
         for name, row in benchmark()["steps"].items()
     )
@@ -318,7 +317,8 @@ def commands() -> str:
         for action in (a for a in parser._actions[1:] if not any(a in g for g in reading)):
             usage = " ".join([*action.option_strings, action.metavar or ""]).strip()
             needed = " (required)" * bool(action.required and action.option_strings)
-            rows.append({"Argument": f"`{usage}`", "Meaning": action.help + needed})
+            meaning = re.sub(r"--[\w-]+", r"`\g<0>`", action.help)  # or the site prints a dash
+            rows.append({"Argument": f"`{usage}`", "Meaning": meaning + needed})
         about = parser.description
         about += " It takes the [options for reading data](#Reading-data) too." * bool(reading)
         parts.append(f"### capnb {name}\n\n{about}\n\n{table(rows)}")

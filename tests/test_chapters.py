@@ -90,6 +90,7 @@ def test_a_teaching_chapter_has_exercises_with_folded_solutions(number):
         assert exercise.cell.source.splitlines()[-1] == lines[-1] == call
         assert lines[0] == "# Solution"  # JupyterLab shows a folded cell's first line
         assert exercise.solution.metadata.jupyter.source_hidden
+        assert exercise.solution.metadata.mystnb.code_prompt_show == "Show the solution"
         assert tags(exercise.solution) == {"solution", "hide-cell"}
 
 

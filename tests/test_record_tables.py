@@ -1,5 +1,7 @@
 """The book's tables and plots of the recorded runs."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -51,12 +53,22 @@ def test_a_verdict_counts_the_luck_of_the_seeds(ours, theirs, paper, expected, m
     assert recorded.in_words(found) == expected
 
 
-def test_the_two_networks_of_a_run_are_compared_within_the_run(monkeypatch):
-    online = np.outer([0, 10, 20], np.ones(4))
-    tables = {"a": online + [[1], [1.1], [0.9]], "a:online": online, "b": online}
-    monkeypatch.setattr(recorded, "per_image", tables.get)
-    assert recorded.weigh({"with": "a", "without": "a:online"})["verdict"] == "held"
+def test_paired_runs_are_compared_within_each_pair(monkeypatch):
+    start = np.outer([0, 10, 20], np.ones(4))
+    monkeypatch.setattr(recorded, "per_image", {"a": start + [[1], [1.1], [0.9]], "b": start}.get)
+    assert recorded.weigh({"with": "a", "without": "b", "paired": True})["verdict"] == "held"
     assert recorded.weigh({"with": "a", "without": "b"})["verdict"] == recorded.TOO_SMALL
+
+
+def test_a_claim_is_paired_just_when_its_sides_share_their_first_stage():
+    def first_stage(side):
+        run = recorded.runs_of(side)[0]
+        return Path(recorded.load_record(run).get("recipe", {}).get("start_from") or run).name
+
+    for claim in recorded.claims().values():
+        if len(recorded.runs_of(claim["with"])) > 1:
+            shared = first_stage(claim["with"]) == first_stage(claim["without"])
+            assert claim.get("paired", False) == shared, claim
 
 
 def test_a_studys_packed_captions_are_compared_by_name():

@@ -11,7 +11,6 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from chapters import BOOK, cells
-from experiments import compact
 from experiments.plan import experiments, runs_of
 
 import capnb
@@ -32,23 +31,21 @@ def datasets(real_data):
 
 
 def test_every_record_has_a_caption_and_a_score_for_each_test_image():
-    for name in experiments().keys() & record_names():
+    for name in experiments():
         record = load_record(name)
         assert len(load_predictions(name)) == len(record["cider_per_image"]), name
         mean = np.mean(record["cider_per_image"])
         assert mean == pytest.approx(record["scores"]["CIDEr"], abs=0.05), name
 
 
-@pytest.mark.parametrize("name", ["camel-coco6k", "autocaption-coco6k", "teacher-01-seed1"])
+@pytest.mark.parametrize("name", ["camel-coco6k", "autocaption-coco6k", "search-6-nodes-seed1"])
 def test_a_records_predictions_rescore_to_its_scores(name, datasets, java):
     record, references = load_record(name), datasets[experiments()[name].data].references("test")
     found = capnb.score(load_predictions(name), references, meteor=False)
     assert found == pytest.approx(record["scores"] | {"METEOR": None})
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, e in experiments().items() if e.recipe and n in record_names()]
-)
+@pytest.mark.parametrize("name", [n for n, e in experiments().items() if e.recipe])
 def test_a_record_was_made_with_todays_recipe(name):
     recipes = experiments()[name].load(), capnb.load_recipe(results_folder() / name / "run.json")
     wanted, used = (recipe.model_dump(mode="json") for recipe in recipes)
@@ -67,11 +64,10 @@ def test_a_shipped_model_writes_its_recorded_captions_from_the_photographs(name,
     assert sum(a == b for a, b in zip(written, expected.values(), strict=True)) >= 7
 
 
-def test_every_experiment_has_a_valid_recipe_and_every_claim_its_experiments():
+def test_every_experiment_has_a_recipe_and_a_record_and_every_claim_its_experiments():
     known = experiments()
     assert all(e.command()[0] == "capnb" for e in known.values())
-    assert set(record_names()) <= known.keys()
-    assert {known[name].recipe for name in known.keys() - record_names()} <= {*compact.RECIPES}
+    assert set(record_names()) == known.keys()
     for claim in recorded.claims().values():
         runs = recorded.runs_of(claim["with"]) + recorded.runs_of(claim["without"])
         assert len({tuple(load_predictions(run)) for run in runs}) == 1, claim
@@ -91,7 +87,7 @@ def test_an_experiments_name_stands_for_its_seeds_and_no_others():
 
 
 def test_a_second_stage_continues_its_own_seed():
-    for seed, name in enumerate(runs_of("pairing-best")):
+    for seed, name in enumerate(runs_of("scst")):
         second = experiments()[name]
         first = experiments()[second.after]
         assert second.load().seed == first.load().seed == seed
@@ -100,8 +96,8 @@ def test_a_second_stage_continues_its_own_seed():
 
 def test_the_small_table_one_trained_until_validation_stopped_rising():
     """The control with a falling rate is left out, since its length is fixed in advance."""
-    names = [name for name in experiments() if re.match("(no-)?mesh-", name)]
-    assert len(names) == 18
+    names = [name for name in experiments() if re.match("(no-)?mesh-|scst-", name)]
+    assert len(names) == 27
     for name in names:
         scores = [row["target"] for row in load_record(name)["curves"]["validation"]]
         assert max(scores[-4:]) <= max(scores[:-4]), name

@@ -131,11 +131,11 @@ def rounds(system, mistakes):
 
 
 @pytest.mark.parametrize("system", RIGHT)
-def test_the_outline_has_no_answers_and_each_part_waits_for_itself(system, tmp_path):
+def test_the_outline_has_no_answers_and_each_part_asks_to_be_written(system, tmp_path):
     found = check(system, path := tmp_path / "work" / "mine.py")
-    assert all(said.startswith("waits for") for said in found.values())
-    assert found["cross_entropy"] == "waits for cross_entropy"
-    assert found["beam_search"] == "waits for beam_search"
+    assert all(said.startswith("write ") for said in found.values())
+    assert found["cross_entropy"] == "write cross_entropy next"
+    assert found["beam_search"] == "write beam_search next"
     assert "softmax" not in path.read_text(encoding="utf-8")
 
 

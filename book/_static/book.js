@@ -12,9 +12,12 @@ function fitEquations() {
 function fitTables() {
   for (const table of document.querySelectorAll("article table:has(thead)")) {
     const names = [...table.tHead.rows[0].cells].map((cell) => cell.textContent.replace(/\\[()]/g, ""));
-    for (const cell of table.querySelectorAll("td")) cell.dataset.label ??= names[cell.cellIndex].trim();
+    for (const cell of table.querySelectorAll("td")) {
+      const isTitle = cell.cellIndex === 0 && isNaN(cell.textContent); // a bare number needs its column's name
+      cell.dataset.label ??= isTitle ? "" : names[cell.cellIndex].trim();
+    }
     table.classList.remove("capnb-wide");
-    const cramped = innerWidth < 768 && names.length > 4;
+    const cramped = innerWidth < 500 && names.length > 4;
     table.classList.toggle("capnb-wide", cramped || table.offsetWidth > table.parentElement.clientWidth + 1);
   }
 }

@@ -80,7 +80,7 @@ def verdict(probe: Callable[[Any], Any], ours: Any, yours: Any) -> str:
         hint = " ".join((probe.__doc__ or "").split())
         book.expect(result(yours), expected, "what the check got", hint, tolerance=1e-3)
     except NotImplementedError as error:
-        return f"waits for {traceback.extract_tb(error.__traceback__)[-1].name}"
+        return f"write {traceback.extract_tb(error.__traceback__)[-1].name} next"
     except Exception as error:  # a fault in one part must not hide the verdicts on the others
         place = traceback.extract_tb(error.__traceback__)
         own = [frame.lineno for frame in place if frame.filename == yours.__file__]
@@ -113,7 +113,7 @@ def check(name: str, path: str | Path) -> dict[str, str]:
         verdicts[part] = verdict(checks[f"check_{part}"], ours, yours)
         if verdicts[part] != "correct":
             faulty.add(definition)
-    waiting = [part for part, said in verdicts.items() if said.startswith("waits")]
+    waiting = [part for part, said in verdicts.items() if said.startswith("write")]
     for part, said in verdicts.items():
         if part not in waiting[1:]:
             print(f"{part}: {said}")

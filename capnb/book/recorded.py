@@ -55,8 +55,8 @@ def claims() -> dict[str, Row]:
 
 
 def runs_of(name: str) -> list[str]:
-    """The record of that name, or all those that add only a seed or a number to it."""
-    pattern = re.escape(name.removesuffix(":online")) + r"(-(seed)?\d+)?"
+    """The record of that name, or all those that add only a seed to it."""
+    pattern = re.escape(name.removesuffix(":online")) + r"(-seed\d+)?"
     if found := [run for run in record_names() if re.fullmatch(pattern, run)]:
         return found
     raise CapnbError(f"There is no record {name!r}. `make results` runs the missing ones.")
@@ -111,9 +111,8 @@ def scores(*names: str, text: str) -> None:
 def weigh(claim: Row) -> Row:
     """What the claim's side gains here and in the paper, and the verdict."""
     a, b = (per_image(claim[side]) for side in SIDES)
-    # Two networks of one run share its luck, so we take their difference within each run.
-    same_runs = len({claim[side].removesuffix(":online") for side in SIDES}) == 1
-    gap = gap_interval(a - b, np.zeros_like(b)) if same_runs else gap_interval(a, b)
+    # Runs that began as one share its luck, so we take the difference within each such pair.
+    gap = gap_interval(a - b, np.zeros_like(b)) if claim.get("paired") else gap_interval(a, b)
     paper = claim["paper"][0] - claim["paper"][1] if "paper" in claim else None
     if gap.low > 0 or gap.high < 0:
         verdict = "held" if gap.low > 0 else "reversed"

@@ -1,7 +1,6 @@
 """The runs that `experiments.toml` asks for, and their names."""
 
 import json
-import random
 import re
 import tomllib
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,6 @@ from capnb.data.named import fetch_flickr8k, load_coco6k
 from capnb.errors import CapnbError
 from capnb.files import read_json
 from capnb.recipe import Recipe, load_recipe
-from capnb.settings.cell import Cell
 
 RUNS = Path("runs")
 Row = dict[str, Any]
@@ -60,7 +58,6 @@ class Experiment:
     recipe: str = ""
     data: str = "flickr8k"
     set: dict[str, Any] = field(default_factory=dict)
-    random_cell: int | None = None
     members: list[str] = field(default_factory=list)
     after: str | None = None
     folder: str | None = None
@@ -78,10 +75,7 @@ class Experiment:
         )
 
     def changes(self) -> dict[str, Any]:
-        changes = self.set | ({"start_from": (RUNS / self.after).as_posix()} if self.after else {})
-        if self.random_cell is not None:
-            changes["model.cell"] = random_cell(self.random_cell).model_dump(mode="json")
-        return changes
+        return self.set | ({"start_from": (RUNS / self.after).as_posix()} if self.after else {})
 
     def load(self) -> Recipe:
         return load_recipe(self.recipe, self.changes())
@@ -96,10 +90,6 @@ class Experiment:
         return words + [word for member in self.members for word in ("--model", member)]
 
 
-def random_cell(number: int, nodes: int = 6) -> Cell:
-    return Cell.random(nodes, random.Random(number))
-
-
 def experiments() -> dict[str, Experiment]:
     listed = tomllib.loads(Path(__file__).with_name("experiments.toml").read_text(encoding="utf-8"))
     runs = []
@@ -111,8 +101,8 @@ def experiments() -> dict[str, Experiment]:
 
 
 def runs_of(name: str) -> list[str]:
-    """The run of that name, or all those that add only a seed or a number to it."""
+    """The run of that name, or all those that add only a seed to it."""
     known = experiments()
-    if found := [run for run in known if re.fullmatch(rf"{re.escape(name)}(-(seed)?\d+)?", run)]:
+    if found := [run for run in known if re.fullmatch(rf"{re.escape(name)}(-seed\d+)?", run)]:
         return found
     raise CapnbError(f"There is no experiment {name}. They are: {', '.join(known)}.")

@@ -80,7 +80,7 @@ def pack(folder: Path) -> None:
 
     Captions that are seldom read take a sixth of the room with gzip.
     """
-    one_of_many = re.search(r"-(seed)?\d+$", folder.name)
+    one_of_many = re.search(r"-seed\d+$", folder.name)
     headline = re.fullmatch(r"(camel|autocaption|ensemble)-\w+(-xe)?", folder.name)
     for plain in folder.glob("predictions-online.json" if headline else "predictions*.json"):
         write_bytes(plain.with_suffix(".json.gz"), gzip.compress(plain.read_bytes(), mtime=0))

@@ -132,11 +132,12 @@ def bars(values: Mapping[str, float], label: str, text: str, source: str | None 
 
 def beams_figure(steps: Sequence[Sequence[Row]]) -> Figure:
     """A beam search as a tree. Each step lists its beams' `word` and `parent`."""
-    figure, axes = canvas(height=0.32 * len(steps))
+    figure, axes = canvas(height=0.45 * len(steps))
     for step, beams in enumerate(steps):
         for place, beam in enumerate(beams):
-            box = {"facecolor": "white", "edgecolor": GREEN if beam["word"] == "<end>" else BLUE}
-            axes.text(place, -step, beam["word"], ha="center", va="center", bbox=box)
+            word = beam["word"] or "(ended)"  # an ended beam is carried along with no word
+            box = {"facecolor": "white", "edgecolor": GREEN if word == "<end>" else BLUE}
+            axes.text(place, -step, word, ha="center", va="center", bbox=box)
             if step:
                 axes.plot([int(beam["parent"]), place], [1 - step, -step], color=GREY)
     axes.set(xlim=(-0.5, len(steps[0]) - 0.5))
@@ -156,19 +157,19 @@ def gains(claims: Mapping[str, Row], text: str, source: str) -> None:
 
     A claim has our `gap`, the `paper`'s gain or None, a `verdict`, and that verdict in `words`.
     """
-    figure, axes = canvas(height=0.6 + 0.75 * len(claims))
+    figure, axes = canvas(height=0.6 + 0.92 * len(claims))
     axes.axvline(0, color=GREY, linewidth=1)
     # Above its bar, a long claim takes no width from the plot, and so stays legible on a phone.
     label = {"transform": axes.get_yaxis_transform(), "bbox": {"color": "white", "pad": 0.5}}
     for row, (claim, found) in enumerate(claims.items()):
         gap, colour = found["gap"], VERDICTS.get(found["verdict"], GREY)
-        axes.text(0, row - 0.45, claim, weight="bold", **label)
-        axes.text(0, row - 0.2, f"Ours {gap.difference:+.1f}: {found['words']}", c=colour, **label)
+        axes.text(0, row - 0.37, claim, weight="bold", **label)
+        axes.text(0, row - 0.17, f"Ours {gap.difference:+.1f}: {found['words']}", c=colour, **label)
         axes.plot([gap.low, gap.high], [row, row], color=colour)
         axes.plot(gap.difference, row, "o", color=colour)
         if (paper := found["paper"]) is not None:
             axes.plot(paper, row, "x", color=BLACK)
-            axes.text(paper, row + 0.27, f"paper {paper:+.1f}", ha="center")
+            axes.text(paper, row + 0.23, f"paper {paper:+.1f}", ha="center", bbox=label["bbox"])
     axes.set(xlabel="gain in CIDEr", ylim=(len(claims) - 0.6, -0.7), yticks=[])
     axes.spines.left.set_visible(False)
     axes.margins(x=0.13)

@@ -28,7 +28,7 @@ def test_a_models_minutes_count_every_stage_and_every_member(monkeypatch):
 def test_a_table_names_the_data_of_each_row(monkeypatch):
     shown = []
     monkeypatch.setattr(recorded, "table", lambda rows, text, source: shown.append((rows, text)))
-    recorded.verdicts("scst", "clip")
+    recorded.verdicts("xlan", "cell")
     recorded.verdicts("clip")
     (rows, both), (_, one) = shown
     assert [row["Here"].rpartition(" ")[2] for row in rows] == ["(flickr8k)", "(coco6k)"]

@@ -68,6 +68,7 @@ def test_without_scripts_an_explorer_is_a_picture_and_a_note(trained, toy_data, 
         "The tree of a search with 3 beams": lambda: explorers.beam_tree(captioner, photo, ""),
         "Bar chart of reward: ": lambda: explorers.rewards(captioner, [photo], [0], reward, ""),
         "Bar chart of CIDEr: a dog 500": lambda: explorers.cider(["a dog"], ["a dog"], rarity, ""),
+        'Bar chart of points of CIDEr: "': lambda: explorers.score_your_own("", references, ""),
         "Bar chart of points of CIDEr: a dog 250, a 125": lambda: explorers.score_your_own(
             "a dog", references, ""
         ),

@@ -118,10 +118,10 @@ class LiveCurves:
 def bars_figure(values: Mapping[str, float], label: str) -> tuple[Figure, str]:
     """The chart, and the words that describe it."""
     names = [textwrap.fill(name, 26) for name in values]
-    thickness = 0.3 + 0.15 * max(name.count("\n") for name in names)
+    thickness = 0.3 + 0.15 * max((name.count("\n") for name in names), default=0)
     figure, axes = canvas(height=0.8 + thickness * len(values))
     axes.bar_label(axes.barh(names, list(values.values())), fmt="%.3g", padding=3)
-    axes.set(xlabel=label, xmargin=0.16, ylim=(len(values) - 0.5, -0.5))
+    axes.set(xlabel=label, xmargin=0.16, ylim=(max(len(values), 1) - 0.5, -0.5))
     listed = ", ".join(f"{name} {value:.3g}" for name, value in values.items())
     return figure, f"Bar chart of {label}: {listed}"
 

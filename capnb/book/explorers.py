@@ -1,6 +1,6 @@
 """Interactive figures. The models run here, and the scripts in `static/` only draw.
 
-Each starts as a still picture, which is what GitHub and an untrusted notebook show.
+Each starts as a still picture or a table, which is what GitHub and an untrusted notebook show.
 """
 
 import base64

@@ -52,11 +52,16 @@ def page(tab):
 
 @pytest.fixture
 def visit(page, site):
-    """Opens the page whose file's name ends with these words."""
+    """Opens the page whose file's name ends with these words, and waits until it is laid out."""
 
     def go(title):
         (name,) = (name for name in PAGES if name.endswith(f"{title}.html"))
         page.goto(f"{site}/book/{name}")
+        # Equations, the captioner and fonts arrive after the load event, and move what is below
+        # them. A test that had already measured a position would then look in the wrong place.
+        expect(page.locator("article .math:not(:has(mjx-container))")).to_have_count(0)
+        expect(page.locator(".capnb-captioner:not([data-state])")).to_have_count(0)
+        page.evaluate("async () => { await document.fonts.ready; fit(); }")
 
     return go
 
@@ -114,9 +119,8 @@ def assert_explorers_answer_the_keyboard(page):
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_a_page_is_whole_at_both_widths(page, site, name):
-    page.goto(f"{site}/book/{name}")
-    expect(page.locator("article .math:not(:has(mjx-container))")).to_have_count(0)
+def test_a_page_is_whole_at_both_widths(page, site, visit, name):
+    visit(name.removesuffix(".html"))
     for width in sorted(WIDTHS.values(), reverse=True):
         page.set_viewport_size({"width": width, "height": 800})
         page.evaluate("async () => { await document.fonts.ready; fit(); }")

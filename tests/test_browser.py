@@ -162,6 +162,16 @@ def test_a_phone_has_both_drawers_and_a_search_button(page, visit):
     expect(page.locator("dialog[open]").get_by_role("link", name="Beam search")).to_be_visible()
 
 
+def test_on_a_phone_an_option_stays_on_one_line_and_a_number_keeps_its_label(page, visit):
+    page.set_viewport_size({"width": WIDTHS["phone"], "height": 800})
+    visit("command-line")
+    split = "all => all.filter(code => code.getClientRects().length > 1).map(c => c.textContent)"
+    assert page.eval_on_selector_all("article p code .pre:not(td *)", split) == []
+    visit("beam-search")
+    first_cell = page.locator("table.capnb-wide td").first
+    assert "beams" in first_cell.evaluate("cell => getComputedStyle(cell, '::before').content")
+
+
 def test_search_finds_a_title_first_and_a_word_in_its_passage(page, site, visit):
     visit("welcome")
     page.locator(".article-header-buttons .search-button").click()

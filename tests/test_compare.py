@@ -1,6 +1,7 @@
 import json
 import random
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,6 +149,15 @@ def test_the_command_takes_several_runs_by_commas_or_by_their_shared_name(
     assert main(["compare", "x[1]", *options]) == 0
     table = capsys.readouterr().out
     assert "A is ahead" not in table and "3 of A and 1 of B" in table and "single run" in table
+
+
+@pytest.mark.filterwarnings("default")
+def test_the_command_warns_once_of_a_problem_in_the_references(files, capsys):
+    content = json.loads(Path(files[2]).read_text())
+    content["annotations"].append(content["annotations"][0])
+    Path(files[2]).write_text(json.dumps(content))
+    assert main(["compare", *files[:2], "--references", files[2], "--no-java"]) == 0
+    assert capsys.readouterr().err.count("duplicate captions") == 1
 
 
 def test_a_recorded_experiments_name_stands_for_its_seeds():

@@ -96,3 +96,17 @@ def test_the_last_figure_can_be_saved(tmp_path):
     charts.bars({"second": 1}, "", "")
     charts.save(tmp_path / "figure.svg")
     assert "second" in (tmp_path / "figure.svg").read_text("utf-8")
+
+
+def test_an_axis_of_whole_numbers_has_no_fractional_ticks(drawn):
+    for across in ([1.0, 2.0, 3.0], [0.0, 1.5, 3.0]):
+        charts.lines({"a": (across, [5, 6, 7])}, "epoch", "CIDEr", "")
+    whole, fractional = (figure.axes[0].get_xticks() for figure in drawn)
+    assert not (whole % 1).any() and (fractional % 1).any()
+
+
+def test_the_still_beam_tree_greys_out_the_beams_that_lead_nowhere():
+    steps = [[("a", 0), ("two", 0)], [("dog", 0), ("cats", 1)], [("<end>", 1), ("sit", 1)]]
+    steps = [[{"word": word, "parent": parent} for word, parent in step] for step in steps]
+    texts = charts.beams_figure(steps).axes[0].texts
+    assert sorted(t.get_text() for t in texts if t.get_color() == charts.GREY) == ["a", "dog"]

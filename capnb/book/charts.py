@@ -131,15 +131,18 @@ def bars(values: Mapping[str, float], label: str, text: str, source: str | None 
 
 
 def beams_figure(steps: Sequence[Sequence[Row]]) -> Figure:
-    """A beam search as a tree. Each step lists its beams' `word` and `parent`."""
+    """A beam search as a tree, from each step's `word`s and `parent`s. Pruned beams are grey."""
     figure, axes = canvas(height=0.45 * len(steps))
-    for step, beams in enumerate(steps):
+    kept = set(range(len(steps[-1])))  # going backwards, the ancestors of the last step's beams
+    for step, beams in reversed([*enumerate(steps)]):
         for place, beam in enumerate(beams):
             word = beam["word"] or "(ended)"  # an ended beam is carried along with no word
-            box = {"facecolor": "white", "edgecolor": GREEN if word == "<end>" else BLUE}
-            axes.text(place, -step, word, ha="center", va="center", bbox=box)
+            colour = GREY if place not in kept else GREEN if word == "<end>" else BLUE
+            box = {"fc": "white", "ec": colour, "ls": "-" if place in kept else ":"}
+            axes.text(place, -step, word, ha="center", va="center", color=colour, bbox=box)
             if step:
                 axes.plot([int(beam["parent"]), place], [1 - step, -step], color=GREY)
+        kept = {int(beams[place]["parent"]) for place in kept}
     axes.set(xlim=(-0.5, len(steps[0]) - 0.5))
     axes.set_axis_off()
     return figure

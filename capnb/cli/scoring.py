@@ -97,7 +97,8 @@ def compare(options: Namespace) -> None:
     dataset = dataset_of(options, warn=False)
     a, b = _runs(options, options.a), _runs(options, options.b)
     dataset, runs = _paired(options, dataset, a + b)
-    found = comparison.compare(runs[: len(a)], runs[len(a) :], dataset, java=not options.no_java)
+    a, b = runs[: len(a)], runs[len(a) :]
+    found = comparison.compare(a, b, dataset.references(), java=not options.no_java)
     if options.json:
         signed = {metric: row | {"signature": found.signature} for metric, row in found.items()}
         print_result(json.dumps(signed))

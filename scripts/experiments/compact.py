@@ -1,6 +1,6 @@
 """Small features for the long studies: SigLIP's, pooled to 4 × 4 cells of 384 principal components.
 
-They keep 93% of the pooled features' variance. Stored in 8 bits, all of coco6k takes 32 MB, so
+They keep 89% of the pooled features' variance. Stored in 8 bits, all of coco6k takes 32 MB, so
 `runs/compact-features.npz` can be made on one machine and copied to another that has no pictures.
 """
 

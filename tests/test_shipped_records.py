@@ -97,7 +97,7 @@ def test_a_second_stage_continues_its_own_seed():
 def test_the_small_table_one_trained_until_validation_stopped_rising():
     """The control with a falling rate is left out, since its length is fixed in advance."""
     names = [name for name in experiments() if re.match("(no-)?mesh-|scst-", name)]
-    assert len(names) == 27
+    assert len(names) == 42
     for name in names:
         scores = [row["target"] for row in load_record(name)["curves"]["validation"]]
         assert max(scores[-4:]) <= max(scores[:-4]), name

@@ -137,7 +137,7 @@ def beams_figure(steps: Sequence[Sequence[Row]]) -> Figure:
     for step, beams in reversed([*enumerate(steps)]):
         for place, beam in enumerate(beams):
             word = beam["word"] or "(ended)"  # an ended beam is carried along with no word
-            colour = GREY if place not in kept else GREEN if word == "<end>" else BLUE
+            colour = GREY if place not in kept else GREEN if word in ("<end>", "(ended)") else BLUE
             box = {"fc": "white", "ec": colour, "ls": "-" if place in kept else ":"}
             axes.text(place, -step, word, ha="center", va="center", color=colour, bbox=box)
             if step:

@@ -52,6 +52,7 @@ def draw_lines(axes: Any, lines: Series, across: str, up: str) -> None:
     for i, (name, (x, y)) in enumerate(lines.items()):
         axes.plot(x, y, DASHES[i % 4], marker="o" if len(x) < 20 else None, ms=3, label=name)
     axes.set(xlabel=across, ylabel=up)
+    # Epochs and updates are whole numbers, so their axis gets no tick at 1.5.
     axes.locator_params("x", integer=all(value % 1 == 0 for x, _ in lines.values() for value in x))
     axes.spines[["top", "right"]].set_visible(False)
 
